@@ -1,0 +1,1 @@
+"""Run neural networks from asyncio across several devices."""

@@ -1,0 +1,1 @@
+"""Errors, priorities, feature levels and fences."""

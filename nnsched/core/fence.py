@@ -1,0 +1,172 @@
+"""A fence tells any thread or event loop that some work has ended, and how."""
+
+import asyncio
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
+from typing import Any
+
+from nnsched.core.errors import BadStateError, DeadlineError, Error, as_error
+
+_log = logging.getLogger("nnsched")
+
+Callback = Callable[["Fence"], object]
+
+
+class Fence:
+    """Signalled once, with success or an error, from any thread."""
+
+    __slots__ = ("__weakref__", "_callbacks", "_error", "_lock")
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._error: Error | None = None
+        self._callbacks: list[Callback] | None = []  # None once signalled.
+
+    def done(self) -> bool:
+        return self._callbacks is None
+
+    @property
+    def error(self) -> Error | None:
+        """Why the work failed; None if it succeeded or is still pending."""
+        return self._error
+
+    def signal(self) -> None:
+        """Reports success."""
+        if not self.settle(None):
+            raise BadStateError("this fence has already been signalled")
+
+    def fail(self, error: BaseException) -> None:
+        """Fails all that depends on this fence, with `error` as the cause."""
+        if not self.settle(as_error(error)):
+            raise BadStateError("this fence has already been signalled")
+
+    def settle(self, error: Error | None) -> bool:
+        """Reports the outcome unless another thread came first, and says whether this call did."""
+        with self._lock:
+            callbacks = self._callbacks
+            if callbacks is None:
+                return False
+            self._error, self._callbacks = error, None
+        if callbacks:
+            _notify(self, callbacks)
+        return True
+
+    def add_callback(self, callback: Callback) -> None:
+        """Calls back on the signalling thread, or now if that has happened. It must not block."""
+        with self._lock:
+            if self._callbacks is not None:
+                self._callbacks.append(callback)
+                return
+        callback(self)
+
+    def remove_callback(self, callback: Callback) -> None:
+        with self._lock:
+            if self._callbacks and callback in self._callbacks:
+                self._callbacks.remove(callback)
+
+    def wait_sync(self, timeout: float | None = None) -> None:
+        """Blocks until the fence is signalled, and raises its error if it has one."""
+        gate = threading.Lock()
+        gate.acquire()
+
+        def wake(_: Fence) -> None:
+            gate.release()
+
+        self.add_callback(wake)
+        try:
+            if not gate.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
+                raise DeadlineError(f"the fence was not signalled within {timeout} s")
+        finally:
+            self.remove_callback(wake)
+        if self._error is not None:
+            raise self._error
+
+    async def wait(self) -> None:
+        """Waits until the fence is signalled, and raises its error. Cancelling leaves it as it is."""
+        wake, woken = _alarm()
+        self.add_callback(wake)
+        try:
+            await woken()
+        finally:
+            self.remove_callback(wake)
+        if self._error is not None:
+            raise self._error
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self.wait().__await__()
+
+    def __repr__(self) -> str:
+        state = "pending" if not self.done() else f"failed: {self._error}" if self._error else "signalled"
+        return f"<Fence {state}>"
+
+
+def all_of(fences: Iterable[Fence]) -> Fence:
+    """Succeeds when all of the fences have, and fails as soon as one does."""
+    joined, pending = Fence(), set(fences)
+
+    def arrive(fence: Fence) -> None:
+        if fence.error is None:
+            pending.discard(fence)
+        if fence.error is not None or not pending:
+            joined.settle(fence.error)
+
+    def leave(_: Fence) -> None:
+        for fence in watched:  # One that outlives many failed waits would keep a callback for each.
+            fence.remove_callback(arrive)
+
+    if not pending:
+        joined.signal()
+    for fence in (watched := list(pending)):
+        fence.add_callback(arrive)
+    joined.add_callback(leave)
+    return joined
+
+
+_thread = threading.local()
+
+
+def _notify(fence: Fence, callbacks: list[Callback]) -> None:
+    """Runs callbacks from a queue, so that a failure down a long chain cannot overflow the stack."""
+    calls = [(callback, fence) for callback in callbacks]
+    if (queue := getattr(_thread, "queue", None)) is not None:
+        queue.extend(calls)
+        return
+    queue = _thread.queue = deque(calls)
+    try:
+        while queue:
+            callback, signalled = queue.popleft()
+            try:
+                callback(signalled)
+            except Exception:
+                _log.exception("a fence's callback failed")
+    finally:
+        _thread.queue = None
+
+
+def _alarm() -> tuple[Callback, Callable[[], Any]]:
+    """A callback for any thread, and the means for the current task to wait for it."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        import trio
+
+        event, token = trio.Event(), trio.lowlevel.current_trio_token()
+        return _from_any_thread(token.run_sync_soon, event.set), event.wait
+    future = loop.create_future()
+
+    def resume() -> None:
+        if not future.done():
+            future.set_result(None)
+
+    return _from_any_thread(loop.call_soon_threadsafe, resume), lambda: future
+
+
+def _from_any_thread(call_soon: Callable[[Any], object], action: Callable[[], object]) -> Callback:
+    def wake(_: Fence) -> None:
+        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+            call_soon(action)
+
+    return wake

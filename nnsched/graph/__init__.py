@@ -1,0 +1,1 @@
+"""Plain data: tensor types, operations with named attributes, and subgraphs."""

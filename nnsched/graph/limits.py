@@ -1,0 +1,7 @@
+"""The largest model that nnsched accepts. Real ones stay far below."""
+
+MAX_RANK = 8
+MAX_TENSOR_BYTES = 2**31 - 1
+MAX_OPERATIONS = 200_000
+"""A subgraph counts once for each use."""
+MAX_NESTING = 16

@@ -1,0 +1,1 @@
+"""numba code, and the lowering of a graph onto it."""

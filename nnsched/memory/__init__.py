@@ -1,0 +1,1 @@
+"""Memory preferences, pools and packing."""

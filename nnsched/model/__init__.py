@@ -1,0 +1,1 @@
+"""Checked models: the builder, importers and rewrites."""

@@ -1,0 +1,1 @@
+"""What each operation means: its signature, output shapes, cost and numpy reference."""

@@ -1,0 +1,1 @@
+"""Pure passes from a graph and the devices' answers to a plan."""
