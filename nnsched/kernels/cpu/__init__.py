@@ -1,0 +1,1 @@
+"""A graph as tables of native commands, and the threads that run them."""

@@ -1,0 +1,1 @@
+"""Vector registers for numba, and the compiler and cache behind them."""

@@ -1,0 +1,1 @@
+"""One module per family of operations. Each lists its signatures in `SIGNATURES`."""

@@ -1,0 +1,96 @@
+"""Runs operations and graphs by their numpy definitions."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from nnsched.core.errors import BadDataError, concerning
+from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT
+from nnsched.graph.graph import FromTensor, Graph, Operation
+from nnsched.graph.types import Array, are_compatible
+from nnsched.ops.calls import attribute_value, check_call, make_call, output_types
+from nnsched.ops.registry import signature_of
+from nnsched.ops.signature import Call, Environment
+
+
+def run_operation(
+    graph: Graph,
+    operation: Operation,
+    values: Mapping[int, Array | None],
+    environment: Environment | None = None,
+) -> list[Array]:
+    """Computes one operation from `values`, which holds all that it reads but constants.
+
+    The results may be views of the inputs.
+    """
+
+    def read(index: int | None) -> Array | None:
+        return None if index is None else values.get(index, graph.tensors[index].value)
+
+    signature = signature_of(operation.kind)
+    arrays = [read(index) for index in operation.inputs]
+    types = [
+        None if index is None or array is None else graph.tensors[index].type.with_shape(array.shape)
+        for index, array in zip(operation.inputs, arrays, strict=True)
+    ]
+    with concerning(operation.origin):
+        attrs = {name: value for name, value in operation.attrs.items() if not isinstance(value, FromTensor)}
+        for name, value in operation.attrs.items():
+            if isinstance(value, FromTensor) and (array := read(value.index)) is not None:
+                attrs[name] = attribute_value(signature, name, array)
+        call = make_call(signature, types, graph.types(operation.outputs), attrs)
+        if operation.parameters or None in types:
+            check_call(signature, call)
+        call = Call(call.inputs, output_types(signature, call), call.attrs, environment)
+        arrays += [None] * (len(call.inputs) - len(arrays))
+        with np.errstate(all="ignore"):  # Infinity and NaN are results like any other.
+            results = signature.reference(call, *arrays)
+        return _as_declared(call, list(results) if isinstance(results, list | tuple) else [results])
+
+
+def _as_declared(call: Call, results: list[object]) -> list[Array]:
+    with np.errstate(all="ignore"):
+        arrays = [
+            np.asarray(result, type_.dtype) for result, type_ in zip(results, call.outputs, strict=True)
+        ]
+    assert all(
+        are_compatible(array.shape, type_.shape) for array, type_ in zip(arrays, call.outputs, strict=True)
+    )
+    return arrays
+
+
+def run_graph(
+    graph: Graph,
+    inputs: Sequence[Array | None],
+    *,
+    loop_timeout: float = DEFAULT_LOOP_TIMEOUT,
+    checkpoint: Callable[[], None] = lambda: None,
+) -> list[Array]:
+    """Computes a checked graph. `checkpoint` is called between operations, and raises to stop it."""
+
+    def run(graph: Graph, inputs: Sequence[Array | None]) -> list[Array]:
+        checkpoint()
+        values = dict(zip(graph.inputs, inputs, strict=True))
+        last_read = {index: operation for operation in graph.operations for index in operation.reads}
+        kept = set(graph.outputs)
+        for operation in graph.operations:
+            checkpoint()
+            results = run_operation(graph, operation, values, environment)
+            values.update(zip(operation.outputs, results, strict=True))
+            for index in operation.reads:
+                if last_read[index] is operation and index not in kept:
+                    values.pop(index, None)
+        return outputs_of(graph, values)
+
+    environment = Environment(run, loop_timeout)
+    return run(graph, inputs)
+
+
+def outputs_of(graph: Graph, values: Mapping[int, Array | None]) -> list[Array]:
+    outputs = []
+    for index in graph.outputs:
+        value = values.get(index, graph.tensors[index].value)
+        if value is None:
+            raise BadDataError(f"{graph.describe(index)} is an output, so it cannot be omitted")
+        outputs.append(value)
+    return outputs

@@ -1,0 +1,149 @@
+"""The table that defines an operation.
+
+One `Signature` drives the operation's checks, its feature level, the decoding of NNAPI's positional
+operands, shape inference, the numpy reference and the documentation.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+from typing import Any, Final
+
+from nnsched.core.levels import FeatureLevel
+from nnsched.graph.graph import Graph
+from nnsched.graph.types import Array, Extents, Kind, Shape, TensorType
+
+REQUIRED: Final = object()
+
+
+class Param(Enum):
+    """What an attribute holds."""
+
+    INT = "an integer"
+    FLOAT = "a real number"
+    NUMBER = "a number of the data's own kind"
+    BOOL = "a boolean"
+    INTS = "a tensor of integers"  # As a tuple, nested for a higher rank.
+    GRAPH = "a subgraph"
+
+
+@dataclass(frozen=True, slots=True)
+class Attr:
+    param: Param
+    default: Any = REQUIRED
+
+
+@dataclass(frozen=True, slots=True)
+class Types:
+    """One accepted combination of element types, and the level that brought it; None beyond NNAPI.
+
+    The last kind of each tuple repeats for further operands. An empty tuple accepts anything.
+    """
+
+    inputs: tuple[Kind, ...]
+    outputs: tuple[Kind, ...]
+    level: FeatureLevel | None
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    """One of NNAPI's operand lists for the operation: names of inputs and attributes, in order.
+
+    It expresses a call if each attribute and input that it leaves out is at its default.
+    """
+
+    operands: str
+    level: FeatureLevel
+
+
+@dataclass(frozen=True, slots=True)
+class Environment:
+    """What IF and WHILE need from whoever runs them."""
+
+    run: Callable[[Graph, Sequence[Array | None]], list[Array]]
+    loop_timeout: float
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One use of an operation: the types of its operands, and every attribute, defaults included."""
+
+    inputs: tuple[TensorType | None, ...]
+    outputs: tuple[TensorType, ...]
+    attrs: Mapping[str, Any]
+    environment: Environment | None = None
+
+    def input(self, position: int = 0) -> TensorType:
+        """The type of an input that is present."""
+        type_ = self.inputs[position]
+        assert type_ is not None
+        return type_
+
+    def shape(self, position: int = 0) -> Extents:
+        return self.input(position).extents
+
+    @property
+    def output(self) -> TensorType:
+        return self.outputs[0]
+
+    def __getitem__(self, attribute: str) -> Any:
+        return self.attrs[attribute]
+
+
+def largest_operand(call: Call) -> int:
+    return max(type_.size for type_ in (*call.inputs, *call.outputs) if type_ and type_.is_static)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Signature:
+    name: str
+    inputs: str
+    """Names, between spaces. "bias?" may be omitted; a last "values*" stands for any number."""
+    types: Sequence[Types]
+    shapes: Callable[[Call], Sequence[Shape]]
+    """The shape of each output, with None where only the data can tell.
+
+    It sees known shapes and attributes, and raises BadDataError for whatever `reference` or a native
+    kernel could not safely compute.
+    """
+    reference: Callable[..., Array | Sequence[Array]]
+    """The definition: `reference(call, *inputs)`. The call's outputs have the inferred shapes."""
+    attrs: Mapping[str, Attr] = field(default_factory=dict)
+    forms: Sequence[Form] = ()
+    """Empty if NNAPI lacks the operation."""
+    outputs: tuple[int, ...] | None = (1,)
+    """The accepted numbers of outputs; None for any."""
+    check: Callable[[Call], None] = lambda call: None
+    """Rules that need no shapes, such as those on quantisation. Attributes may still be `FromTensor`."""
+    level: Callable[[Call], FeatureLevel | None] = lambda call: FeatureLevel.HIDL_1_0
+    """The lowest level by rules that `types` and `forms` cannot state. It sees what `check` sees."""
+    work: Callable[[Call], int] = largest_operand
+    """Multiply-adds, or their like."""
+    ranks: Mapping[str, int] = field(default_factory=dict)
+    """Inputs that must have one rank."""
+    nnapi_max_rank: int | None = 4
+    nnapi_scalars: tuple[str, ...] = ()
+    """Inputs, or "output", that NNAPI passes as scalars rather than tensors."""
+    keeps_quantization: bool = False
+    """Whether the outputs must have the scale and zero point of the first input."""
+    reads_only_shapes: bool = False
+
+    @cached_property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(name.rstrip("?*") for name in self.inputs.split())
+
+    @cached_property
+    def optional(self) -> frozenset[str]:
+        return frozenset(name[:-1] for name in self.inputs.split() if name.endswith("?"))
+
+    @cached_property
+    def is_variadic(self) -> bool:
+        return self.inputs.endswith("*")
+
+    @cached_property
+    def defaults(self) -> Mapping[str, Any]:
+        return {name: attr.default for name, attr in self.attrs.items() if attr.default is not REQUIRED}
+
+    def input_name(self, position: int) -> str:
+        return self.input_names[min(position, len(self.input_names) - 1)]
