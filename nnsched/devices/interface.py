@@ -1,0 +1,168 @@
+"""The whole contract between the runtime and a device."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Flag, IntEnum, auto
+
+import numpy as np
+
+from nnsched.core.errors import CancelledError, DeadlineError, Error, ResultCode
+from nnsched.core.fence import Fence
+from nnsched.core.levels import FeatureLevel
+from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, ExecutionPreference, Priority
+from nnsched.graph.graph import Graph, Origin
+from nnsched.graph.types import Array, Kind
+from nnsched.memory.blocks import Strategy
+from nnsched.memory.preference import MemoryPreference
+
+
+class DeviceType(IntEnum):
+    UNKNOWN = 0
+    OTHER = 1
+    CPU = 2
+    GPU = 3
+    ACCELERATOR = 4
+
+
+class Capability(Flag):
+    """What a device lets the runtime do, after Arm NN's table."""
+
+    NONE = 0
+    EXTERNALLY_MANAGED_MEMORY = auto()
+    """The runtime chooses how the tensors inside a step share memory."""
+    MULTI_AXIS_PACKING = auto()
+    """Tensors that are live together may lie in one allocation, at different offsets."""
+
+
+@dataclass(frozen=True, slots=True)
+class Performance:
+    """Cost relative to the CPU's, which is 1. Lower is better."""
+
+    time: float = 1.0
+    power: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Costs:
+    """What a device claims that work costs on it."""
+
+    by_kind: dict[Kind, Performance] = field(default_factory=lambda: dict.fromkeys(Kind, Performance()))
+    """By the kind of an operation's first input. A kind that is missing costs the most possible."""
+    relaxed: Performance = Performance()
+    """Float32 in a relaxed model."""
+    branch: Performance = Performance()
+    """An IF, apart from its branches."""
+    loop: Performance = Performance()
+    """A WHILE, apart from its condition and body."""
+    launch_seconds: float = 0.0
+    transfer_seconds_per_byte: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class PrepareOptions:
+    preference: ExecutionPreference = ExecutionPreference.FAST_SINGLE_ANSWER
+    packing: Strategy | None = None
+    """How to lay out the step's own tensors. Given only to a device with EXTERNALLY_MANAGED_MEMORY."""
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    """Where one input or output of a step is, or will be.
+
+    An input's array may be read once the request's fences have signalled; None then means omitted.
+    An output has an array in advance if its shape is known. Arrays are C-contiguous.
+    """
+
+    array: Array | None = None
+    padding: int = 0
+    """Bytes after the array that the device may use."""
+
+    def fill(self, result: Array) -> None:
+        """Delivers an output that was computed elsewhere. It keeps no reference to `result`."""
+        if self.array is None:
+            self.array = np.array(result, order="C")
+        elif self.array.shape == result.shape:
+            self.array[...] = result
+        else:
+            message = (
+                f"a result of shape {list(result.shape)} does not fit a buffer of {list(self.array.shape)}"
+            )
+            raise Error(message, ResultCode.OUTPUT_INSUFFICIENT_SIZE)
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """One run of one step. Its inputs may have other shapes than the step was prepared for."""
+
+    inputs: Sequence[Slot]
+    outputs: Sequence[Slot]
+    stop: Fence = field(default_factory=Fence)
+    """Fails, with the reason, when the result is no longer wanted. It never succeeds."""
+    priority: Priority = Priority.MEDIUM
+    deadline: float | None = None
+    """A `time.monotonic()` value."""
+    loop_timeout: float = DEFAULT_LOOP_TIMEOUT
+
+    def checkpoint(self) -> None:
+        """Raises if the work should stop. Call it between pieces of a long computation."""
+        if self.stop.done():
+            raise self.stop.error or CancelledError("the run was cancelled")
+        if self.deadline is not None and time.monotonic() > self.deadline:
+            raise DeadlineError("the run missed its deadline")
+
+
+class PreparedStep(ABC):
+    """A graph that is ready to run on a device, any number of times at once."""
+
+    preference: MemoryPreference | None = None
+    """The device's own pair, which counts from feature level 31. None means that level's default."""
+    interpreted: Sequence[Origin] = ()
+    """The operations that run by their numpy reference rather than by a kernel."""
+
+    @abstractmethod
+    def submit(self, request: Request, wait_for: Sequence[Fence]) -> Fence:
+        """Queues a run for when the fences have signalled. Never blocks.
+
+        The fence returned fails if one of those does, or if `request.stop` comes in time. Once it
+        has signalled, either way, the device touches the request's arrays no more. Below feature
+        level 30, `wait_for` is empty.
+        """
+
+    def run_inline(self, inputs: Sequence[Array]) -> list[Array] | None:
+        """Optional: the results, computed on the calling thread, if that is quicker than a round trip."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Optional: frees what the step holds. No run is in flight."""
+
+
+class Device(ABC):
+    """Methods are synchronous and thread-safe; the runtime calls the slow ones off the event loop."""
+
+    name: str
+    type = DeviceType.OTHER
+    version = "1"
+    feature_level = FeatureLevel.AIDL_4
+    capabilities = Capability.NONE
+    costs = Costs()
+    stops_promptly = False
+    """Whether `Request.stop` ends a run in bounded time. Only such a device is lent callers' memory."""
+
+    @abstractmethod
+    def supports(self, graph: Graph) -> Sequence[str | None]:
+        """For each operation None for yes, or the reason for no."""
+
+    @abstractmethod
+    def prepare(self, graph: Graph, options: PrepareOptions) -> PreparedStep:
+        """Does all the slow work for the graph's stored shapes."""
+
+    def open(self) -> None:  # noqa: B027
+        """Optional: a runtime starts to use the device. Several may at once."""
+
+    def close(self) -> None:  # noqa: B027
+        """Optional: that runtime has stopped its requests and is done. The last one ends all threads."""
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
