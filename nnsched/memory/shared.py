@@ -1,0 +1,78 @@
+"""Memory that another process can map: an anonymous file and its descriptor."""
+
+import mmap
+import os
+import tempfile
+import weakref
+from typing import Self
+
+import numpy as np
+
+from nnsched.core.errors import BadStateError, Error, ResultCode, require
+from nnsched.graph.types import Array
+from nnsched.memory.preference import MINIMUM, MemoryPreference
+
+
+class SharedMemory:
+    """`size` zeroed bytes at an address that is a multiple of `alignment`.
+
+    They lie at `file_offset` in the file. Views stay valid after `close`; the last one frees the memory.
+    """
+
+    def __init__(self, size: int, alignment: int = MINIMUM.alignment) -> None:
+        require(size > 0, f"shared memory needs a positive size, not {size}")
+        # A mapping starts on a page, so a larger alignment is found by skipping whole pages.
+        mapped = size + max(MemoryPreference(alignment, 1).alignment - mmap.PAGESIZE, 0)
+        try:
+            self._descriptor, mapping = _map_anonymous_file(mapped)
+        except (OSError, OverflowError) as failure:
+            message = f"cannot allocate {size:,} bytes of shared memory: {failure}"
+            raise Error(message, ResultCode.OUT_OF_MEMORY) from failure
+        self._close_descriptor = weakref.finalize(self, os.close, self._descriptor)
+        whole = np.frombuffer(mapping, np.uint8)
+        self.size = size
+        self.file_offset: int = -whole.ctypes.data % alignment
+        self._bytes = whole[self.file_offset : self.file_offset + size]
+
+    def fileno(self) -> int:
+        """The descriptor, which this object keeps and closes."""
+        self._require_open()
+        return self._descriptor
+
+    def view(self, offset: int, length: int) -> Array:
+        """Those bytes, as a writable array."""
+        self._require_open()
+        inside = 0 <= offset <= offset + length <= self.size
+        require(inside, f"{length} bytes at offset {offset} do not lie within a memory of {self.size}")
+        return self._bytes[offset : offset + length]
+
+    def close(self) -> None:
+        self._close_descriptor()
+        self._bytes = np.empty(0, np.uint8)
+
+    def _require_open(self) -> None:
+        if not self._close_descriptor.alive:
+            raise BadStateError("this shared memory has been closed")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _map_anonymous_file(size: int) -> tuple[int, mmap.mmap]:
+    descriptor = _anonymous_file()
+    try:
+        os.ftruncate(descriptor, size)
+        return descriptor, mmap.mmap(descriptor, size)
+    except BaseException:
+        os.close(descriptor)
+        raise
+
+
+def _anonymous_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("nnsched")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
