@@ -1,0 +1,132 @@
+"""Operations that take a regular part of a tensor, or overwrite one."""
+
+from types import EllipsisType
+
+import numpy as np
+
+from nnsched.core.errors import require
+from nnsched.core.levels import L2, L3, FeatureLevel
+from nnsched.graph.types import Array, Extents
+from nnsched.ops.movement import (
+    check_quantization_kept,
+    indexed_types,
+    moved_types,
+    scalar_if_declared,
+    since,
+    vector,
+)
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature
+
+_MASKS = ("begin_mask", "end_mask", "shrink_axis_mask", "ellipsis_mask", "new_axis_mask")
+
+
+def _slices(call: Call) -> list[slice]:
+    shape, slices = call.shape(), []
+    begins, sizes = vector(call, "begin", len(shape)), vector(call, "size", len(shape))
+    for extent, begin, size in zip(shape, begins, sizes, strict=True):
+        end = extent if size == -1 else begin + size
+        require(0 <= begin <= end <= extent, f"a size of {size} from {begin} leaves an extent of {extent}")
+        slices.append(slice(begin, end))
+    return slices
+
+
+def _subscript(call: Call) -> tuple[slice | int | EllipsisType | None, ...]:
+    """What a STRIDED_SLICE would be in numpy's square brackets. Its ellipsis keeps the result a view."""
+    shape, begins = call.shape(), vector(call, "begin")
+    count = len(begins)
+    ends = vector(call, "end", count)
+    strides = (1,) * count if call["strides"] is None else vector(call, "strides", count)
+    marked = {mask: {at for at in range(count) if call[mask] >> at & 1} for mask in _MASKS}
+    require(len(marked["ellipsis_mask"]) <= 1, "ellipsis_mask may have only one bit set")
+    unnamed = len(shape) - count + len(marked["ellipsis_mask"] | marked["new_axis_mask"])
+    require(unnamed >= 0, f"begin names more axes than {call.input()} has")
+    items: list[slice | int | EllipsisType | None] = []
+    axis = 0
+    for at, (begin, end, stride) in enumerate(zip(begins, ends, strides, strict=True)):
+        if at in marked["ellipsis_mask"]:
+            items.append(...)
+            axis += unnamed
+            continue
+        if at in marked["new_axis_mask"]:
+            items.append(None)
+            continue
+        require(stride != 0, "a stride must not be zero")
+        extent, axis = shape[axis], axis + 1
+        start = None if at in marked["begin_mask"] else begin
+        if at in marked["shrink_axis_mask"]:
+            require(stride > 0, f"an axis that is dropped needs a positive stride, not {stride}")
+            index = start or 0
+            require(-extent <= index < extent, f"index {index} is out of range for an extent of {extent}")
+            items.append(index)
+        else:
+            stop = begin + end if call["offset"] else end
+            items.append(slice(start, None if at in marked["end_mask"] else stop, stride))
+    return tuple(items) if marked["ellipsis_mask"] else (*items, ...)
+
+
+def _strided_shapes(call: Call) -> list[Extents]:
+    return [scalar_if_declared(call, np.broadcast_to(False, call.shape())[_subscript(call)].shape)]
+
+
+def _strided_level(call: Call) -> FeatureLevel | None:
+    """NNAPI wants every axis named."""
+    begin, rank = call["begin"], call.input().rank
+    return None if isinstance(begin, tuple) and rank not in (None, len(begin)) else L2
+
+
+def _update_shapes(call: Call) -> list[Extents]:
+    shape, update = call.shape(), call.shape(1)
+    fits = len(update) == len(shape) and all(a <= b for a, b in zip(update, shape, strict=True))
+    require(fits, f"the update {call.input(1)} does not fit into {call.input()}")
+    require(
+        call.shape(2) == (len(shape),), f"start_indices must have one value for each of {len(shape)} axes"
+    )
+    return [shape]
+
+
+def _update(call: Call, data: Array, update: Array, start_indices: Array) -> Array:
+    """By definition, a start that would push the update over an edge is moved back to that edge."""
+    starts = np.clip(start_indices, 0, np.subtract(data.shape, update.shape)).tolist()
+    result = data.copy()
+    result[tuple(slice(start, start + n) for start, n in zip(starts, update.shape, strict=True))] = update
+    return result
+
+
+SIGNATURES = (
+    Signature(
+        name="SLICE",
+        inputs="input",
+        attrs={"begin": Attr(Param.INTS), "size": Attr(Param.INTS)},
+        types=moved_types(since(L3, int32=L3)),
+        forms=[Form("input begin size", L3)],
+        nnapi_max_rank=None,
+        keeps_quantization=True,
+        shapes=lambda call: [tuple(each.stop - each.start for each in _slices(call))],
+        reference=lambda call, data: data[(*_slices(call), ...)],
+    ),
+    Signature(
+        name="STRIDED_SLICE",
+        inputs="input",
+        attrs={
+            "begin": Attr(Param.INTS),
+            "end": Attr(Param.INTS),
+            "strides": Attr(Param.INTS, None),
+            **dict.fromkeys(_MASKS, Attr(Param.INT, 0)),
+            "offset": Attr(Param.BOOL, False),  # Whether `end` counts from `begin`.
+        },
+        types=moved_types(since(L2)),
+        forms=[Form("input begin end strides begin_mask end_mask shrink_axis_mask", L2)],
+        keeps_quantization=True,
+        level=_strided_level,
+        shapes=_strided_shapes,
+        reference=lambda call, data: data[_subscript(call)].reshape(call.output.extents),
+    ),
+    Signature(
+        name="DYNAMIC_UPDATE_SLICE",
+        inputs="input update start_indices",
+        types=indexed_types({}, lambda kind, index: (kind, kind, index)),
+        check=lambda call: check_quantization_kept(call, 0, 1),
+        shapes=_update_shapes,
+        reference=_update,
+    ),
+)
