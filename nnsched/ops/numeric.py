@@ -1,18 +1,24 @@
 """What most references share: real values in, an activation, and stored values out."""
 
 import math
+from collections.abc import Mapping
 from enum import IntEnum
+from itertools import zip_longest
 
 import numpy as np
 
-from nnsched.core.errors import BadDataError
+from nnsched.core.errors import BadDataError, require
+from nnsched.core.levels import L1, FeatureLevel
 from nnsched.graph.quantization import dequantize, quantize
-from nnsched.graph.types import Array, Kind, TensorType
-from nnsched.ops.signature import Attr, Call, Param
+from nnsched.graph.types import Array, Extents, Kind, TensorType
+from nnsched.ops.signature import Attr, Call, Param, Types
 
 F32, F16, I32, I64, BOOL = Kind.FLOAT32, Kind.FLOAT16, Kind.INT32, Kind.INT64, Kind.BOOL
 QU8, QI8, QS8, QC8 = Kind.QUINT8, Kind.QINT8, Kind.QSYMM8, Kind.QCHANNEL8
 QS16, QU16 = Kind.QSYMM16, Kind.QUINT16
+INTEGERS = (I32, I64, Kind.INT16, Kind.INT8, Kind.UINT32, Kind.UINT8)
+QUANTIZED = (QU8, QI8, QS16)
+"""The kinds in which models hold quantised activations."""
 
 
 class Activation(IntEnum):
@@ -59,3 +65,46 @@ def normalized_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise BadDataError(f"axis {axis} is out of range for rank {rank}")
     return axis % rank
+
+
+def uniform_types(levels: Mapping[Kind, FeatureLevel], *beyond: Kind) -> list[Types]:
+    """Rows whose operands all have one kind: NNAPI's with their levels, then any others in `beyond`."""
+    return [Types((kind,), (kind,), levels.get(kind)) for kind in dict.fromkeys((*levels, *beyond))]
+
+
+def same_shape(call: Call) -> list[Extents]:
+    return [call.shape()]
+
+
+def broadcast(*shapes: Extents) -> Extents:
+    """The shape to which all of these stretch, when aligned at their last axes."""
+    result = []
+    for extents in zip_longest(*map(reversed, shapes), fillvalue=1):
+        stretched = set(extents) - {1}
+        require(len(stretched) <= 1, f"{' and '.join(str(list(each)) for each in shapes)} do not broadcast")
+        result.append(max(stretched, default=1))
+    return tuple(reversed(result))
+
+
+def broadcast_inputs(call: Call) -> list[Extents]:
+    return [broadcast(*map(call.shape, range(len(call.inputs))))]
+
+
+def truncated_quotient(dividend: Array, divisor: Array) -> Array:
+    """Divides integers as C does, towards zero. Division by zero gives zero."""
+    return np.asarray((dividend - np.fmod(dividend, divisor)) // divisor)
+
+
+def unless_requantized(call: Call) -> FeatureLevel | None:
+    """The level rule where NNAPI, unlike LiteRT, wants the output quantised as the input is."""
+    kept = not call.output.kind.is_quantized or call.output.quantization == call.input().quantization
+    return L1 if kept else None
+
+
+def if_output_spans(call: Call, low: float, high: float) -> FeatureLevel | None:
+    """The level rule where NNAPI wants the 256 steps of an 8-bit output to cover exactly this range."""
+    output = call.output
+    if output.kind not in (QU8, QI8):
+        return L1
+    lowest = (np.iinfo(output.dtype).min - output.zero_point) * output.scale
+    return L1 if (lowest, output.scale) == (low, (high - low) / 256) else None

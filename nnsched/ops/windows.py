@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
+import numpy as np
+
 from nnsched.core.errors import BadDataError, require
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.signature import Attr, Call, Param
@@ -64,17 +66,32 @@ class Sweep:
                 inputs = slice(first * self.stride + shift, last * self.stride + shift + 1, self.stride)
                 yield tap, slice(first, last + 1), inputs
 
+    def bounds(self) -> tuple[Array, Array]:
+        """Where each output's undilated window starts and stops in the input, without the padding."""
+        starts = np.arange(self.target) * self.stride - self.before
+        return np.maximum(starts, 0), np.minimum(starts + self.taps, self.source)
+
+    def reduce(self, combine: np.ufunc, values: Array, axis: int) -> Array:
+        """Combines the values in each window along an axis. No window may lie wholly in the padding."""
+        # reduceat works from each index to the next, and needs an element at the last stop too.
+        extended = np.concatenate([values, values.take([0], axis)], axis)
+        windows_and_gaps = combine.reduceat(extended, np.column_stack(self.bounds()).ravel(), axis)
+        return windows_and_gaps.take(np.arange(self.target) * 2, axis)
+
 
 def sweeps(call: Call, height: int, width: int) -> tuple[Sweep, Sweep]:
     """How a window of that size moves down and across the call's first input."""
     _, rows, columns, _ = nhwc_shape(call)
-    return (
-        _sweep(call, rows, height, "h", (call["pad_top"], call["pad_bottom"])),
-        _sweep(call, columns, width, "w", (call["pad_left"], call["pad_right"])),
-    )
+    return sweep(call, "h", rows, height), sweep(call, "w", columns, width)
 
 
-def _sweep(call: Call, source: int, taps: int, axis: str, padding: tuple[int, int]) -> Sweep:
+def explicit_padding(call: Call, axis: str) -> tuple[int, int]:
+    return (call["pad_top"], call["pad_bottom"]) if axis == "h" else (call["pad_left"], call["pad_right"])
+
+
+def sweep(call: Call, axis: str, source: int, taps: int) -> Sweep:
+    """How a window moves along an extent, by the call's attributes for the axis "h" or "w"."""
+    padding = explicit_padding(call, axis)
     stride, dilation = call[f"stride_{axis}"], call.attrs.get(f"dilation_{axis}", 1)
     require(taps > 0, f"the window must have a positive size, not {taps}")
     require(stride > 0, f"stride_{axis} must be positive, not {stride}")

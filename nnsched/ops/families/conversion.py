@@ -1,0 +1,90 @@
+"""Conversion from one kind of element to another."""
+
+from itertools import product
+
+import numpy as np
+
+from nnsched.core.levels import L1, L3, L4, FeatureLevel
+from nnsched.graph.types import Array, Kind
+from nnsched.ops.numeric import (
+    F16,
+    F32,
+    I32,
+    INTEGERS,
+    QC8,
+    QI8,
+    QS8,
+    QS16,
+    QU8,
+    QU16,
+    QUANTIZED,
+    real,
+    same_shape,
+    store,
+)
+from nnsched.ops.signature import Call, Form, Signature, Types
+
+
+def _convert(call: Call, values: Array) -> Array:
+    return store(real(values, call.input()), call.output)
+
+
+def _cast(call: Call, values: Array) -> Array:
+    """Ignores scales and zero points.
+
+    Floats lose their fractions and saturate, with NaN as zero. Integers wrap, but saturate into quint8.
+    """
+    target = call.output
+    if target.dtype.kind in "iu" and (call.input().kind.is_float or target.kind is QU8):
+        limits = np.iinfo(target.dtype)
+        highest = np.nextafter(float(limits.max + 1), 0)  # float64 cannot hold the largest int64.
+        values = np.clip(np.nan_to_num(values.astype(np.float64)), limits.min, highest)
+    return values.astype(target.dtype)
+
+
+def _cast_level(source: Kind, target: Kind) -> FeatureLevel | None:
+    if {source, target} <= {F32, F16, I32, QU8}:
+        return L3
+    return L4 if source is target and source not in INTEGERS else None
+
+
+SIGNATURES = (
+    Signature(
+        name="QUANTIZE",
+        inputs="input",
+        types=[
+            *(Types((kind,), (QU8,), L3) for kind in (F32, F16)),
+            *(Types((kind,), (QI8,), L4) for kind in (F32, F16)),
+            *(Types((a,), (b,), None) for a, b in product((F32, F16), (QS8, QC8, QS16, QU16))),
+            *(Types((a,), (b,), None) for a, b in product(QUANTIZED, QUANTIZED)),
+        ],
+        forms=[Form("input", L3)],
+        nnapi_max_rank=None,
+        shapes=same_shape,
+        reference=_convert,
+    ),
+    Signature(
+        name="DEQUANTIZE",
+        inputs="input",
+        types=[
+            Types((QU8,), (F32,), L1),
+            Types((QU8,), (F16,), L3),
+            *(Types((a,), (b,), L3) for a, b in product((QS8, QC8), (F32, F16))),
+            *(Types((QI8,), (kind,), L4) for kind in (F32, F16)),
+            *(Types((a,), (b,), None) for a, b in product((QS16, QU16), (F32, F16))),
+            Types((F16,), (F32,), None),
+        ],
+        forms=[Form("input", L1)],
+        shapes=same_shape,
+        reference=_convert,
+    ),
+    Signature(
+        name="CAST",
+        inputs="input",
+        types=[Types((a,), (b,), _cast_level(a, b)) for a, b in product(Kind, Kind) if QC8 not in (a, b)],
+        forms=[Form("input", L3)],
+        nnapi_max_rank=None,
+        shapes=same_shape,
+        reference=_cast,
+    ),
+)
