@@ -59,7 +59,7 @@ def _normal_distribution(x: Array) -> Array:
     """The share of a standard normal distribution that lies below x."""
     z = np.abs(x, dtype=np.float64) / math.sqrt(2)
     tail = np.polyval(_ERFC_SERIES, 1 / (1 + _ERFC_SLOPE * z)) * np.exp(-z * z) / 2
-    return np.where(x < 0, tail, 1 - tail)
+    return np.asarray(np.where(x < 0, tail, 1 - tail))
 
 
 def _gelu(x: Array, approximate: bool) -> Array:
