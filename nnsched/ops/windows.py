@@ -97,6 +97,7 @@ def sweep(call: Call, axis: str, source: int, taps: int) -> Sweep:
     require(stride > 0, f"stride_{axis} must be positive, not {stride}")
     require(dilation > 0, f"dilation_{axis} must be positive, not {dilation}")
     require(min(padding) >= 0, f"padding must not be negative, but is {padding}")
+    require(max(taps, stride, dilation, *padding) < 2**31, "a window's sizes must fit in 32 bits")
     span = (taps - 1) * dilation + 1
     if call["padding"] is not None:
         require(call["padding"] in set(Padding), f"there is no padding scheme {call['padding']}")
