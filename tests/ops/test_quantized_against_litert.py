@@ -24,12 +24,13 @@ def sample(type_, shape=(2, 5, 6, 8), *, seed=0, lowest=None):
     return quantized(values, type_.dtype, type_.scale, type_.zero_point)
 
 
-def check(actual, name, inputs, to, options=None, *, constants=(), before=(), **fields):
+def check(actual, name, inputs, to, options=None, *, constants=(), before=(), reference=True, **fields):
     """The file's operator reads `before`, `inputs` and `constants`, in that order."""
     given = [tensor(x.array.shape, x.array.dtype, x.type.scale, x.type.zero_point) for x in inputs]
     output = tensor(actual.shape, to.dtype, to.scale, to.zero_point)
     only = operator(name, [*before, *given, *constants], [output], options, **fields)
-    (expected,) = run_litert(write(subgraph(given, [output], [only])), [x.array for x in inputs])
+    file = write(subgraph(given, [output], [only]))
+    (expected,) = run_litert(file, [x.array for x in inputs], reference=reference)
     assert len(np.unique(expected)) > 4
     np.testing.assert_allclose(actual.astype(int), expected.astype(int), rtol=0, atol=1)
 
@@ -42,7 +43,7 @@ def check(actual, name, inputs, to, options=None, *, constants=(), before=(), **
             ("RELU", (U8, I8, I16), (0, 4)),
             ("RELU6", (U8, I8), (0, 6)),
             ("RELU_0_TO_1", (U8, I8), (0, 1)),
-            ("LOGISTIC", (U8, I8), (0, 1)),
+            ("LOGISTIC", (U8, I8, I16), (0, 1)),
             ("TANH", (U8, I8), (-1, 1)),
             ("HARD_SWISH", (U8, I8), (-1, 5)),
             ("ELU", (I8,), (-1, 5)),
@@ -89,14 +90,19 @@ def test_unary_with_options(name, options, attrs, span, dtype):
             for dtype in (U8, I8, I16)
         ),
         ("SQUARED_DIFFERENCE", None, I8),
-        ("PRELU", None, U8),
-        ("PRELU", None, I8),
     ],
 )
 def test_binary(name, options, dtype):
     inputs = sample(spanning(dtype, -3, 5)), sample(spanning(dtype, -2, 1), (1, 6, 8), seed=1)
     to = spanning(dtype, -6, 9)
     check(run(name, *inputs, to=to), name, inputs, to, options)
+
+
+@pytest.mark.parametrize(("dtype", "slopes"), [(U8, U8), (I8, I8), (I16, I8)])
+def test_prelu(dtype, slopes):
+    inputs = sample(spanning(dtype, -3, 5)), sample(spanning(slopes, -2, 1), (8,), seed=1)
+    to = spanning(dtype, -6, 9)
+    check(run("PRELU", *inputs, to=to), "PRELU", inputs, to)
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [("MEAN", "MEAN"), ("REDUCE_SUM", "SUM")])
@@ -127,6 +133,13 @@ def test_resizing(name, corners, centers, dtype, size):
     options = f"{name.title().replace('_', '')}Options"
     fields = {"alignCorners": corners, "halfPixelCenters": centers}
     check(actual, name, [data], data.type, options, constants=[constant(size)], **fields)
+
+
+def test_a_large_bilinear_enlargement_follows_the_default_kernel():
+    data = sample(spanning(I8, -3, 5))
+    actual = run("RESIZE_BILINEAR", data, height=224, width=300)
+    operands = {"constants": [constant([224, 300])], "reference": False}
+    check(actual, "RESIZE_BILINEAR", [data], data.type, "ResizeBilinearOptions", **operands)
 
 
 @pytest.mark.parametrize("dtype", [I8, I16])

@@ -16,6 +16,7 @@ from nnsched.ops.numeric import (
     I32,
     INTEGERS,
     QI8,
+    QS16,
     QU8,
     QUANTIZED,
     Activation,
@@ -126,7 +127,7 @@ SIGNATURES = (
     _binary(
         "PRELU",
         lambda x, alpha: np.where(x < 0, x * alpha, x),
-        uniform_types({F32: L3, F16: L3, QU8: L3, QI8: L4}, *QUANTIZED),
+        [*uniform_types({F32: L3, F16: L3, QU8: L3, QI8: L4}), Types((QS16, QI8), (QS16,), None)],
         "input alpha",
     ),
     _binary("FLOOR_DIV", _floor_divide, _PLAIN_TYPES),

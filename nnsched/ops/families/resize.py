@@ -1,4 +1,8 @@
-"""Resizing of images, to a given size or by a given scale."""
+"""Resizing of images, to a given size or by a given scale.
+
+Every kind samples the same positions. LiteRT's reference kernel for int8 and int16 instead rounds its
+bilinear step to ten bits, and so drifts from these results, and from its own default kernel's.
+"""
 
 import math
 from dataclasses import replace
