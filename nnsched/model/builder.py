@@ -1,0 +1,226 @@
+"""Builds a model in code, one checked operation at a time."""
+
+import difflib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from nnsched.core.errors import BadDataError, concerning, require
+from nnsched.graph.graph import FromTensor, Graph, Operation, Origin, Tensor
+from nnsched.graph.types import Shape, TensorType
+from nnsched.model import literals
+from nnsched.model.literals import KindLike
+from nnsched.model.model import Model
+from nnsched.model.outputs import WISHES, infer_outputs, kind_at
+from nnsched.ops.calls import attribute_value, make_call
+from nnsched.ops.inference import checked
+from nnsched.ops.registry import signature_of, signatures
+from nnsched.ops.signature import Param, Signature
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Value:
+    """A tensor of a model that is being built."""
+
+    builder: "ModelBuilder" = field(repr=False)
+    index: int
+    type: TensorType
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+
+class _UnknownOperationError(BadDataError, AttributeError):
+    pass
+
+
+class ModelBuilder:
+    """Each operation is a method, under NNAPI's name in lower case (`if_` and `while_` for the keywords).
+
+        b = ModelBuilder()
+        x = b.input("x", (1, 8, 8, 3))
+        y = b.conv_2d(x, weights, bias, padding="same", stride=2, activation="relu6")
+        model = b.build(b.add(y, 1))
+
+    Inputs go by position or name: values of this builder, or arrays and numbers, which are copied.
+    Attributes go by name: numbers, lists, sub-models, or values that supply them at run time. One
+    number, or a pair of height and width, sets two attributes such as `stride_h` and `stride_w`.
+
+    Outputs' shapes and types are inferred. `dtype`, `scale` and `zero_point` choose otherwise, for all
+    outputs or in a list for each, and `outputs` chooses their number. Several come as a tuple.
+    """
+
+    def __init__(self, name: str = "model", *, relaxed: bool = False) -> None:
+        """A relaxed model lets devices compute float32 with the range and precision of float16."""
+        self._name, self._relaxed = name, relaxed
+        self._tensors: list[Tensor] = []
+        self._operations: list[Operation] = []
+        self._inputs: dict[str, Value] = {}
+
+    def input(
+        self,
+        name: str,
+        shape: Sequence[int | None] | None,
+        dtype: KindLike = "float32",
+        *,
+        scale: float = 0.0,
+        zero_point: int = 0,
+    ) -> Value:
+        """An extent of None may differ from run to run. A scale makes an integer type quantised."""
+        require(isinstance(name, str) and name, f"an input needs a name, not {name!r}")
+        with concerning(f"input {name!r}"):
+            require(name not in self._inputs, "another input has that name")
+            type_ = literals.type_from(dtype, literals.shape_from(shape), scale, zero_point)
+        self._inputs[name] = self._add(Tensor(type_, name))
+        return self._inputs[name]
+
+    def constant(
+        self,
+        value: ArrayLike,
+        dtype: KindLike | None = None,
+        *,
+        scale: ArrayLike = 0.0,
+        zero_point: int = 0,
+        axis: int = 0,
+    ) -> Value:
+        """With a scale, or one for each index along `axis`, real numbers are quantised to `dtype`."""
+        array = literals.array_from(value)
+        dtype = literals.possible_kinds(array)[0] if dtype is None else dtype
+        type_ = literals.type_from(dtype, array.shape, scale, zero_point, axis)
+        return self._add(Tensor(type_, value=literals.stored_as(array, type_)))
+
+    def build(self, *outputs: Value, **named_outputs: Value) -> Model:
+        """The model that computes these outputs, without the operations that they do not need."""
+        require(outputs or named_outputs, "a model needs at least one output")
+        tensors = list(self._tensors)
+        indices = tuple(self._index(value) for value in (*outputs, *named_outputs.values()))
+        for name, value in named_outputs.items():
+            known = tensors[value.index].name
+            require(known in ("", name), f"output {name!r} is already called {known!r}")
+            require(known or name not in self._inputs, f"output {name!r} has the name of an input")
+            tensors[value.index] = replace(tensors[value.index], name=name)
+        for position, index in enumerate(indices):
+            tensors[index] = replace(tensors[index], name=tensors[index].name or f"output_{position}")
+        inputs = tuple(value.index for value in self._inputs.values())
+        graph = Graph(tuple(tensors), tuple(self._operations), inputs, indices, self._name, self._relaxed)
+        free_axes = tuple(
+            frozenset(axis for axis, extent in enumerate(value.shape or ()) if extent is None)
+            for value in self._inputs.values()
+        )
+        return Model(checked(graph.pruned()), self._name, free_axes=free_axes)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        kind = name.removesuffix("_").upper()
+        if kind not in signatures():
+            close = difflib.get_close_matches(name, [each.lower() for each in signatures()], n=1)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            raise _UnknownOperationError(f"there is no operation called {name!r}{hint}")
+        return partial(self._apply, signature_of(kind))
+
+    def _apply(self, signature: Signature, /, *given: object, **named: object) -> Value | tuple[Value, ...]:
+        origin = Origin(len(self._operations), signature.name)
+        with concerning(origin):
+            own = {*signature.input_names, *signature.attrs}
+            wishes = {key: named.pop(key) for key in WISHES if key in named and key not in own}
+            inputs = self._operands(signature, _in_order(signature, given, named))
+            attrs = {
+                name: self._attribute(signature, name, value)
+                for name, value in _spelt_out(signature, named).items()
+                if name not in signature.input_names
+            }
+            call = make_call(signature, [value.type if value else None for value in inputs], (), attrs)
+            types = infer_outputs(signature, call, wishes)
+        outputs = tuple(self._add(Tensor(type_)) for type_ in types)
+        reads = tuple(None if value is None else value.index for value in inputs)
+        writes = tuple(value.index for value in outputs)
+        self._operations.append(Operation(signature.name, reads, writes, attrs, origin))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _operands(self, signature: Signature, given: Sequence[Any]) -> list[Value | None]:
+        """Constants take the kinds of the first row of the signature that suits all the inputs."""
+        options = {
+            at: (self._tensors[self._index(each)].type.kind,)
+            if isinstance(each, Value)
+            else literals.possible_kinds(each)
+            for at, each in enumerate(given)
+            if each is not None
+        }
+        rows = ({at: kind_at(row.inputs, at) for at in options} for row in signature.types if row.inputs)
+        fitting = [row for row in rows if all(row[at] in kinds for at, kinds in options.items())]
+        kinds = min(
+            fitting,
+            key=lambda row: sum(options[at].index(kind) for at, kind in row.items()),
+            default={at: kinds[0] for at, kinds in options.items()},
+        )
+        return [
+            each if each is None or isinstance(each, Value) else self.constant(each, kinds[at])
+            for at, each in enumerate(given)
+        ]
+
+    def _attribute(self, signature: Signature, name: str, value: object) -> Any:
+        if name not in signature.attrs:
+            return value  # check_call names it, and lists those that exist.
+        param = signature.attrs[name].param
+        if isinstance(value, Model):
+            require(not value.state, f"{name} cannot be a model with variable tensors")
+            return value.graph
+        if not isinstance(value, Value):
+            return literals.attribute_from(name, param, value)
+        tensor = self._tensors[self._index(value)]
+        single = param is Param.INTS or not tensor.type.is_static or tensor.type.size == 1
+        suits = single and not tensor.type.kind.is_quantized and tensor.type.dtype.kind in _SUPPLIERS[param]
+        require(suits, f"{name} must be {param.value}, which {tensor.type} cannot supply")
+        return (
+            FromTensor(value.index)
+            if tensor.value is None
+            else attribute_value(signature, name, tensor.value)
+        )
+
+    def _add(self, tensor: Tensor) -> Value:
+        self._tensors.append(tensor)
+        return Value(self, len(self._tensors) - 1, tensor.type)
+
+    def _index(self, value: Value) -> int:
+        require(isinstance(value, Value), f"expected a value of this builder, not {type(value).__name__}")
+        require(value.builder is self, "this value belongs to another builder")
+        return value.index
+
+
+_SUPPLIERS = {
+    Param.INT: "iu",
+    Param.INTS: "iu",
+    Param.FLOAT: "f",
+    Param.NUMBER: "iuf",
+    Param.BOOL: "b",
+    Param.GRAPH: "",
+}
+"""The numpy kinds of the tensors that can supply an attribute."""
+
+
+def _in_order(signature: Signature, given: Sequence[object], named: Mapping[str, object]) -> list[object]:
+    names = signature.input_names
+    if len(given) > len(names) and not signature.is_variadic:
+        attrs = f"; attributes go by name: {', '.join(signature.attrs)}" if signature.attrs else ""
+        raise BadDataError(f"it takes {len(names)} inputs ({', '.join(names)}), not {len(given)}{attrs}")
+    for name in named.keys() & names[: len(given)]:
+        raise BadDataError(f"{name} is given twice")
+    rest = [named.get(name) for name in names[len(given) :]]
+    return [*given, *(rest[:-1] if rest and signature.is_variadic and rest[-1] is None else rest)]
+
+
+def _spelt_out(signature: Signature, named: Mapping[str, object]) -> dict[str, object]:
+    """With `stride`, say, replaced by `stride_h` and `stride_w`."""
+    spelt = dict(named)
+    for name, value in named.items():
+        pair = f"{name}_h", f"{name}_w"
+        if name not in signature.attrs and all(half in signature.attrs for half in pair):
+            halves = value if isinstance(value, tuple | list) else (value, value)
+            require(len(halves) == 2, f"{name} is one number, or a height and a width, not {value!r}")
+            require(named.keys().isdisjoint(pair), f"give either {name} or {' and '.join(pair)}")
+            del spelt[name]
+            spelt.update(zip(pair, halves, strict=True))
+    return spelt
