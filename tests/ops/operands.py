@@ -10,7 +10,7 @@ from nnsched.ops.calls import feature_level, work
 from nnsched.ops.inference import checked
 from nnsched.ops.reference import run_graph
 
-_QUANTIZED = {"uint8": Kind.QUINT8, "int8": Kind.QINT8, "int16": Kind.QSYMM16}
+_QUANTIZED = {"uint8": Kind.QUINT8, "int8": Kind.QINT8, "int16": Kind.QSYMM16, "uint16": Kind.QUINT16}
 
 
 @dataclass(frozen=True)
@@ -51,16 +51,25 @@ def ones(*shape, dtype=np.float32):
 
 
 def _graph(name, inputs, to, attrs):
-    types = [operand(each).type for each in inputs]
-    tensors = tuple(map(Tensor, [*types, (to or types[0]).with_shape(None)]))
-    reads, writes = tuple(range(len(types))), (len(types),)
-    return checked(Graph(tensors, (Operation(name, reads, writes, attrs, Origin(0, name)),), reads, writes))
+    types = [operand(each).type for each in inputs if each is not None]
+    results = [each.with_shape(None) for each in (to if isinstance(to, list) else [to or types[0]])]
+    tensors = tuple(map(Tensor, [*types, *results]))
+    given, writes = tuple(range(len(types))), tuple(range(len(types), len(tensors)))
+    numbers = iter(given)
+    reads = tuple(None if each is None else next(numbers) for each in inputs)
+    return checked(Graph(tensors, (Operation(name, reads, writes, attrs, Origin(0, name)),), given, writes))
+
+
+def run_all(name, *inputs, to, **attrs):
+    """An output for each type in the list `to`. An input of None is omitted."""
+    arrays = [operand(each).array for each in inputs if each is not None]
+    return run_graph(_graph(name, inputs, to, attrs), arrays)
 
 
 def run(name, *inputs, to=None, **attrs):
     """The output, whose type is `to`, or else that of the first input."""
     graph = _graph(name, inputs, to, attrs)
-    (result,) = run_graph(graph, [operand(each).array for each in inputs])
+    (result,) = run_graph(graph, [operand(each).array for each in inputs if each is not None])
     assert result.shape == graph.tensors[-1].type.shape
     return result
 
