@@ -1,6 +1,41 @@
-"""The device interface, and the devices that ship with nnsched."""
+"""The devices that ship with nnsched, and all that it takes to write another."""
 
+from nnsched.core.levels import FeatureLevel
+from nnsched.devices.blocking import BlockingDevice, BlockingStep
 from nnsched.devices.cpu import CpuDevice
+from nnsched.devices.interface import (
+    Capability,
+    Costs,
+    Device,
+    DeviceType,
+    Performance,
+    PreparedStep,
+    PrepareOptions,
+    Request,
+    Slot,
+)
 from nnsched.devices.reference import ReferenceDevice
+from nnsched.devices.simulated import SimulatedDevice
+from nnsched.graph.graph import Graph, Operation
+from nnsched.graph.types import Kind
 
-__all__ = ["CpuDevice", "ReferenceDevice"]
+__all__ = [
+    "BlockingDevice",
+    "BlockingStep",
+    "Capability",
+    "Costs",
+    "CpuDevice",
+    "Device",
+    "DeviceType",
+    "FeatureLevel",
+    "Graph",
+    "Kind",
+    "Operation",
+    "Performance",
+    "PrepareOptions",
+    "PreparedStep",
+    "ReferenceDevice",
+    "Request",
+    "SimulatedDevice",
+    "Slot",
+]
