@@ -8,7 +8,7 @@ from nnsched.core.errors import BadDataError, require
 from nnsched.core.levels import L3, L4, FeatureLevel
 from nnsched.graph.limits import MAX_RANK
 from nnsched.graph.types import Array, Extents, Kind
-from nnsched.ops.numeric import F16, F32, I32, I64, QC8, QI8, QU8, normalized_axis
+from nnsched.ops.numeric import F16, F32, I32, I64, QC8, QI8, QU8, normalized_axis, uniform_types
 from nnsched.ops.signature import Call, Types
 
 Levels = Mapping[Kind, FeatureLevel]
@@ -16,6 +16,7 @@ Levels = Mapping[Kind, FeatureLevel]
 MOVABLE = tuple(kind for kind in Kind if kind is not QC8)
 """Per-channel scales would have to move with their axis."""
 INDEX_KINDS = (I32, I64)
+NNAPI_KINDS = frozenset(kind for kind in Kind if kind.is_float or kind.is_quantized) | {I32, Kind.BOOL}
 
 
 def since(level: FeatureLevel, *, int32: FeatureLevel | None = None) -> Levels:
@@ -26,7 +27,7 @@ def since(level: FeatureLevel, *, int32: FeatureLevel | None = None) -> Levels:
 
 def moved_types(levels: Levels) -> list[Types]:
     """Every kind in and the same kind out. Those without a level are beyond NNAPI."""
-    return [Types((kind,), (kind,), levels.get(kind)) for kind in MOVABLE]
+    return uniform_types(levels, *MOVABLE)
 
 
 def indexed_types(levels: Levels, inputs: Callable[[Kind, Kind], tuple[Kind, ...]]) -> list[Types]:
@@ -76,9 +77,13 @@ def replaced(shape: Extents, axis: int, *extents: int) -> Extents:
     return (*shape[:axis], *extents, *shape[axis + 1 :])
 
 
-def scalar_if_declared(call: Call, shape: Extents) -> Extents:
-    """NNAPI has no tensors of rank 0 and gives [1] instead, so a scalar result must be asked for."""
-    return shape if shape or call.output.rank == 0 else (1,)
+def remaining_shape(call: Call, shape: Extents) -> Extents:
+    """When no axis is left, NNAPI gives the shape [1]. With `to_scalar` it is [], as in LiteRT."""
+    return shape if shape or call["to_scalar"] else (1,)
+
+
+def check_single(call: Call, position: int, name: str) -> None:
+    require(call.input(position).size == 1, f"{name} must be one value, not {call.input(position)}")
 
 
 def check_indices(indices: Array, extent: int, what: str = "index") -> None:

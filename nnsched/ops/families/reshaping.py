@@ -5,7 +5,7 @@ import math
 from nnsched.core.errors import require
 from nnsched.core.levels import L1, L2, L3, L6
 from nnsched.graph.types import Array, Extents, Kind
-from nnsched.ops.movement import moved_types, scalar_if_declared, since, vector
+from nnsched.ops.movement import moved_types, remaining_shape, since, vector
 from nnsched.ops.numeric import F16, F32, I32, I64, normalized_axis
 from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Types
 
@@ -30,7 +30,7 @@ def _squeeze_shapes(call: Call) -> list[Extents]:
     for axis in named:
         require(shape[axis] == 1, f"axis {axis} of {call.input()} cannot be squeezed, as its extent is not 1")
     dropped = named or {axis for axis, extent in enumerate(shape) if extent == 1}
-    return [scalar_if_declared(call, tuple(n for axis, n in enumerate(shape) if axis not in dropped))]
+    return [remaining_shape(call, tuple(n for axis, n in enumerate(shape) if axis not in dropped))]
 
 
 def _expand_shapes(call: Call) -> list[Extents]:
@@ -66,7 +66,7 @@ SIGNATURES = (
     Signature(
         name="SQUEEZE",
         inputs="input",
-        attrs={"axes": Attr(Param.INTS, ())},
+        attrs={"axes": Attr(Param.INTS, ()), "to_scalar": Attr(Param.BOOL, False)},
         types=moved_types(since(L2)),
         forms=[Form("input axes", L2)],
         keeps_quantization=True,

@@ -6,12 +6,13 @@ import numpy as np
 
 from nnsched.core.errors import require
 from nnsched.core.levels import L2, L3, FeatureLevel
+from nnsched.graph.graph import FromTensor
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.movement import (
     check_quantization_kept,
     indexed_types,
     moved_types,
-    scalar_if_declared,
+    remaining_shape,
     since,
     vector,
 )
@@ -65,13 +66,24 @@ def _subscript(call: Call) -> tuple[slice | int | EllipsisType | None, ...]:
 
 
 def _strided_shapes(call: Call) -> list[Extents]:
-    return [scalar_if_declared(call, np.broadcast_to(False, call.shape())[_subscript(call)].shape)]
+    return [remaining_shape(call, np.broadcast_to(False, call.shape())[_subscript(call)].shape)]
 
 
 def _strided_level(call: Call) -> FeatureLevel | None:
-    """NNAPI wants every axis named."""
-    begin, rank = call["begin"], call.input().rank
-    return None if isinstance(begin, tuple) and rank not in (None, len(begin)) else L2
+    """NNAPI wants every axis named, and a range of one element on those that are dropped."""
+    if not call.input().is_static or any(isinstance(value, FromTensor) for value in call.attrs.values()):
+        return L2
+    if len(call["begin"]) != len(call.shape()):
+        return None
+    strides = call["strides"] or (1,) * len(call.shape())
+    ranges = zip(call.shape(), call["begin"], call["end"], strides, strict=True)
+    for axis, (extent, begin, end, stride) in enumerate(ranges):
+        if call["shrink_axis_mask"] >> axis & 1 and end != begin + 1:
+            start = None if call["begin_mask"] >> axis & 1 else begin
+            stop = None if call["end_mask"] >> axis & 1 else end
+            if len(range(extent)[start : stop : stride or 1]) != 1:
+                return None
+    return L2
 
 
 def _update_shapes(call: Call) -> list[Extents]:
@@ -113,6 +125,7 @@ SIGNATURES = (
             "strides": Attr(Param.INTS, None),
             **dict.fromkeys(_MASKS, Attr(Param.INT, 0)),
             "offset": Attr(Param.BOOL, False),  # Whether `end` counts from `begin`.
+            "to_scalar": Attr(Param.BOOL, False),
         },
         types=moved_types(since(L2)),
         forms=[Form("input begin end strides begin_mask end_mask shrink_axis_mask", L2)],
