@@ -34,6 +34,8 @@ def check_integer(call: Call, layer: Lstm) -> None:
         -15 <= exponent <= -9 and math.isclose(scale, 2**exponent, rel_tol=1e-3),
         f"the cell state's scale must be a power of two from 2**-15 to 2**-9, not {scale:g}",
     )
+    kept = all(type_.scale == scale for type_ in call.outputs if type_.kind is QS16)
+    require(kept, "the cell state must keep its scale")
     for name in ["hidden_scale", *(f"{gate.name}_gate_scale" for gate in layer.gates if gate.norm)]:
         require(0 < call[name] < math.inf, f"{name} must be positive, not {call[name]}")
     require(-128 <= call["hidden_zero_point"] <= 127, "hidden_zero_point must fit in 8 signed bits")
@@ -98,6 +100,7 @@ def _factor(first: float, second: float, result: float) -> float:
 
 
 def _clipped(stored: Array, clip: float, scale: float, largest: int) -> Array:
+    """The bounds are on stored values, whatever their zero point, as in LiteRT."""
     limit = int(min(_factor(clip, 1, scale), largest))
     return np.clip(stored, -limit, limit) if limit else stored
 

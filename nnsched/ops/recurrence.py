@@ -90,9 +90,9 @@ def forward_pass(call: Call) -> Pass:
     return Pass(steps, batch, bool(time_major), features)
 
 
-def both_passes(operands: Operands, has_aux_weights: bool) -> tuple[Pass, Pass]:
-    """With weights for it, both directions also read `aux_input`. Without, it is the backward input."""
-    forward = forward_pass(operands.call)
+def both_passes(operands: Operands, aux_weights: str) -> tuple[Pass, Pass]:
+    """Both directions also read `aux_input` if its weights are present; if not, it is the backward input."""
+    forward, has_aux_weights = forward_pass(operands.call), operands.find(aux_weights) is not None
     if not has_aux_weights and operands.find("aux_input") is None:
         return forward, replace(forward, backward=True)
     features = math.prod(operands.shape("aux_input")[2:])
@@ -122,5 +122,7 @@ def one_way_level(call: Call) -> FeatureLevel:
     return L4 if len(call.outputs) > 1 else L3
 
 
-def both_ways_level(call: Call) -> FeatureLevel:
-    return L4 if len(call.outputs) > 2 else L3
+def both_ways_level(operands: Operands, aux_weights: str) -> FeatureLevel:
+    """Level 4 brought the last states as outputs, and a backward input of its own."""
+    parallel = operands.find("aux_input") is not None and operands.find(aux_weights) is None
+    return L4 if parallel or len(operands.call.outputs) > 2 else L3

@@ -19,7 +19,7 @@ from nnsched.ops.lstm_layer import (
     lstm_of,
     weight_ranks,
 )
-from nnsched.ops.numeric import F16, F32, QI8, QS8, QS16
+from nnsched.ops.numeric import F16, F32, QI8, QS8, QS16, uniform_types
 from nnsched.ops.operands import Operands
 from nnsched.ops.recurrence import (
     ACTIVATIONS,
@@ -38,7 +38,7 @@ from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Types
 NORM_EPSILON = 1e-8
 
 _OPTIONS = {"activation": Attr(Param.INT, CellActivation.TANH), **CLIPS}
-_FLOATS = (Types((F32,), (F32,), L1), Types((F16,), (F16,), L3))
+_FLOATS = uniform_types({F32: L1, F16: L3})
 
 
 def _run(layer: Lstm, arrays: Mapping[int, Array]) -> tuple[Array, State]:
@@ -108,10 +108,8 @@ _BEFORE_NORMS = f"input {_each_way(WEIGHTS)} {_each_way(STATES)} aux_input? {_ea
 _BOTH_INPUTS = f"{_BEFORE_NORMS} {_each_way(NORMS)}"
 
 
-def both_lstms_of(call: Call) -> tuple[Lstm, Lstm]:
-    """The forward and backward layers of a concrete call of BIDIRECTIONAL_SEQUENCE_LSTM."""
-    operands = Operands(call, _BOTH_INPUTS)
-    forward, backward = both_passes(operands, operands.find("fw_aux_to_forget") is not None)
+def _both_lstms_of(call: Call) -> tuple[Lstm, Lstm]:
+    forward, backward = both_passes(Operands(call, _BOTH_INPUTS), "fw_aux_to_forget")
     return (
         describe(Operands(call, _BOTH_INPUTS, "fw_"), forward),
         describe(Operands(call, _BOTH_INPUTS, "bw_"), backward),
@@ -120,7 +118,7 @@ def both_lstms_of(call: Call) -> tuple[Lstm, Lstm]:
 
 def _both_ways(call: Call, *inputs: Array | None) -> list[Array]:
     arrays = widened(inputs)
-    return both_ways_outputs(call, *(_run(layer, arrays) for layer in both_lstms_of(call)))
+    return both_ways_outputs(call, *(_run(layer, arrays) for layer in _both_lstms_of(call)))
 
 
 def _form(before: str, options: str, after: str) -> str:
@@ -164,9 +162,9 @@ SIGNATURES = (
         outputs=(1, 2, 5, 6),
         types=_FLOATS,
         forms=[Form(_form(_BEFORE_NORMS, "merge_outputs time_major", _each_way(NORMS)), L3)],
-        level=both_ways_level,
-        shapes=lambda call: both_ways_shapes(call, *(layer.state_shapes for layer in both_lstms_of(call))),
+        level=lambda call: both_ways_level(Operands(call, _BOTH_INPUTS), "fw_aux_to_forget"),
+        shapes=lambda call: both_ways_shapes(call, *(layer.state_shapes for layer in _both_lstms_of(call))),
         reference=_both_ways,
-        work=lambda call: sum(layer.work for layer in both_lstms_of(call)),
+        work=lambda call: sum(layer.work for layer in _both_lstms_of(call)),
     ),
 )

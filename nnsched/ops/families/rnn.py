@@ -8,7 +8,7 @@ import numpy as np
 from nnsched.core.errors import require
 from nnsched.core.levels import L1, L3
 from nnsched.graph.types import Array, Extents
-from nnsched.ops.numeric import ACTIVATION, F16, F32
+from nnsched.ops.numeric import ACTIVATION, F16, F32, uniform_types
 from nnsched.ops.operands import Operands, names_in
 from nnsched.ops.recurrence import (
     ACTIVATIONS,
@@ -25,9 +25,9 @@ from nnsched.ops.recurrence import (
     one_way_level,
     widened,
 )
-from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Types
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature
 
-_FLOATS = (Types((F32,), (F32,), L1), Types((F16,), (F16,), L3))
+_FLOATS = uniform_types({F32: L1, F16: L3})
 _INPUTS = "input weights recurrent bias state"
 _BOTH_INPUTS = (
     "input fw_weights fw_recurrent fw_bias fw_state bw_weights bw_recurrent bw_bias bw_state "
@@ -87,8 +87,7 @@ def _rnn_of(call: Call) -> _Rnn:
 
 
 def _both_rnns_of(call: Call) -> list[_Rnn]:
-    operands = Operands(call, _BOTH_INPUTS)
-    passes = both_passes(operands, operands.find("fw_aux_weights") is not None)
+    passes = both_passes(Operands(call, _BOTH_INPUTS), "fw_aux_weights")
     return [
         _describe(Operands(call, _BOTH_INPUTS, prefix), along)
         for prefix, along in zip(("fw_", "bw_"), passes, strict=True)
@@ -170,7 +169,7 @@ SIGNATURES = (
         outputs=(1, 2, 3, 4),
         types=_FLOATS,
         forms=[Form(" ".join([*names_in(_BOTH_INPUTS), "activation time_major merge_outputs"]), L3)],
-        level=both_ways_level,
+        level=lambda call: both_ways_level(Operands(call, _BOTH_INPUTS), "fw_aux_weights"),
         shapes=lambda call: both_ways_shapes(call, *([layer.state_shape] for layer in _both_rnns_of(call))),
         reference=_both_ways,
         work=lambda call: sum(layer.work for layer in _both_rnns_of(call)),
