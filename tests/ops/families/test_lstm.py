@@ -10,7 +10,6 @@ from tests.tflite_files import constant, operator, run_litert, subgraph, tensor,
 ONE_WAY, BOTH_WAYS = "UNIDIRECTIONAL_SEQUENCE_LSTM", "BIDIRECTIONAL_SEQUENCE_LSTM"
 FLOAT = plain_type(np.float32)
 GATES = ("input", "forget", "cell", "output")
-VARIANTS = ["", "coupled peepholes", "peepholes projection", "norms", "coupled peepholes norms projection"]
 
 
 def layer(options="", *, features=5, units=12, seed=0):
@@ -50,7 +49,10 @@ def in_litert(named, output, intermediates=(), **options):
 
 
 @pytest.mark.parametrize("activation", [1, 4])
-@pytest.mark.parametrize("options", VARIANTS)
+@pytest.mark.parametrize(
+    "options",
+    ["", "coupled peepholes", "peepholes projection", "norms", "coupled peepholes norms projection"],
+)
 def test_floats_agree_with_litert(options, activation):
     named = layer(options)
     actual = run(ONE_WAY, *listed(named), activation=activation, cell_clip=0.8, projection_clip=0.5)
@@ -79,15 +81,16 @@ def in_integers(named, cell_scale):
 
 
 @pytest.mark.parametrize("cell_scale", [2**-15, 2**-11, 2**-9])
-@pytest.mark.parametrize("options", VARIANTS)
+@pytest.mark.parametrize(
+    "options", ["", "coupled peepholes", "peepholes norms", "coupled norms projection", "projection"]
+)
 def test_integers_equal_litert(options, cell_scale):
     named = in_integers(layer(options), cell_scale)
     to, scales = named["output_state"].type, np.float32([3e-4, 4e-4, 5e-4, 6e-4]).tolist()
     attrs = {f"{gate}_gate_scale": scale for gate, scale in zip(GATES, scales, strict=True)}
-    zero = 0 if "projection" in options else 5  # LiteRT's projection adds the zero point a second time.
-    attrs |= {"hidden_scale": to.scale, "hidden_zero_point": zero, "cell_clip": 0.9, "projection_clip": 1.0}
+    attrs |= {"hidden_scale": to.scale, "hidden_zero_point": 5, "cell_clip": 0.9, "projection_clip": 1.0}
     actual = run(ONE_WAY, *listed(named), to=to, **attrs)
-    inner = [*(tensor([0], np.int16, scale) for scale in scales), tensor([0], np.int8, to.scale, zero)]
+    inner = [*(tensor([0], np.int16, scale) for scale in scales), tensor([0], np.int8, to.scale, 5)]
     output = tensor(actual.shape, np.int8, to.scale, 5)
     expected = in_litert(named, output, inner, fusedActivationFunction=4, cellClip=0.9, projClip=1.0)
     assert len(np.unique(expected)) > 20
@@ -95,13 +98,14 @@ def test_integers_equal_litert(options, cell_scale):
     assert level(ONE_WAY, *listed(named), to=to, **attrs) is None
 
 
-def test_the_hidden_zero_point_cancels_in_a_projection():
-    named = in_integers(layer("projection"), 2**-11)
-    results = [
-        run(ONE_WAY, *listed(named), to=named["output_state"].type, hidden_scale=0.01, hidden_zero_point=zero)
-        for zero in (0, -20)
-    ]
-    np.testing.assert_array_equal(*results)
+def test_integers_follow_floats_through_peepholes_and_a_projection():
+    """LiteRT is no guide here: it takes the peepholes to be as long as the projected output."""
+    named = layer("peepholes projection") | {"projection_bias": np.zeros(3, np.float32)}
+    stored = in_integers(named, 2**-11)
+    to = stored["output_state"].type
+    actual = run(ONE_WAY, *listed(stored), to=to, hidden_scale=0.008, hidden_zero_point=-2)
+    expected = run(ONE_WAY, *listed(named), projection_clip=1.1)
+    np.testing.assert_allclose(np.clip((actual - 5.0) * to.scale, -1.1, 1.1), expected, atol=0.04)
 
 
 @pytest.mark.parametrize(
