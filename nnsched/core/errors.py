@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from typing import Self
 
 
 class ResultCode(IntEnum):
@@ -35,6 +36,14 @@ class Error(Exception):
 
     def __str__(self) -> str:
         return str(self.args[0])  # KeyError would put it in quotes.
+
+    def within(self, subject: object) -> Self:
+        """A copy whose message starts with the subject. The original may be shared, so it stays as it is."""
+        copy = type(self).__new__(type(self), f"{subject}: {self}")
+        copy.args = (f"{subject}: {self}",)
+        copy.__dict__.update(self.__dict__)
+        copy.__cause__ = self.__cause__
+        return copy.with_traceback(self.__traceback__)
 
 
 class BadDataError(Error, ValueError):

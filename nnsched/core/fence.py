@@ -81,8 +81,8 @@ class Fence:
                 raise DeadlineError(f"the fence was not signalled within {timeout} s")
         finally:
             self.remove_callback(wake)
-        if self._error is not None:
-            raise self._error
+        if (error := self.error) is not None:
+            raise error
 
     async def wait(self) -> None:
         """Waits until the fence is signalled, and raises its error. Cancelling leaves it as it is."""
@@ -92,8 +92,8 @@ class Fence:
             await woken()
         finally:
             self.remove_callback(wake)
-        if self._error is not None:
-            raise self._error
+        if (error := self.error) is not None:
+            raise error
 
     def __await__(self) -> Generator[Any, None, None]:
         return self.wait().__await__()
@@ -108,10 +108,10 @@ def all_of(fences: Iterable[Fence]) -> Fence:
     joined, pending = Fence(), set(fences)
 
     def arrive(fence: Fence) -> None:
-        if fence.error is None:
+        if fence._error is None:  # Passing a failure on does not count as having seen it.
             pending.discard(fence)
-        if fence.error is not None or not pending:
-            joined.settle(fence.error)
+        if fence._error is not None or not pending:
+            joined.settle(fence._error)
 
     def leave(_: Fence) -> None:
         for fence in watched:  # One that outlives many failed waits would keep a callback for each.

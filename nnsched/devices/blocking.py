@@ -7,6 +7,7 @@ import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from nnsched.core.errors import BadStateError, Error, as_error
 from nnsched.core.fence import Fence, all_of
@@ -71,7 +72,7 @@ class WorkQueue:
     def _claim(self, work: _Work) -> Callable[[Request], None] | None:
         """Whoever claims the work first, a thread or a cancellation, is the one to end it."""
         with self._changed:
-            execute, work.execute = work.execute, None
+            execute, work.execute, work.request.on_promotion = work.execute, None, None
         return execute
 
     def _drop(self, work: _Work, reason: Error | None) -> None:
@@ -82,7 +83,11 @@ class WorkQueue:
         request = work.request
         deadline = math.inf if request.deadline is None else request.deadline
         with self._changed:
+            if work.execute is None:
+                return
             if self._users:
+                # A promoted request gains a second entry. Whichever comes up later finds the work claimed.
+                request.on_promotion = partial(self._enqueue, work)
                 heapq.heappush(self._ready, (-request.priority, deadline, next(self._arrivals), work))
                 self._changed.notify()
                 if self._idle < len(self._ready) and len(self._threads) < self._limit:

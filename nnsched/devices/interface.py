@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, IntEnum, auto
 
@@ -104,6 +104,13 @@ class Request:
     deadline: float | None = None
     """A `time.monotonic()` value."""
     loop_timeout: float = DEFAULT_LOOP_TIMEOUT
+    on_promotion: Callable[[], object] | None = None
+    """A device may set this, to be called when `priority` has risen since the request was submitted."""
+
+    def promote(self, priority: Priority) -> None:
+        self.priority = priority
+        if (notify := self.on_promotion) is not None:
+            notify()
 
     def checkpoint(self) -> None:
         """Raises if the work should stop. Call it between pieces of a long computation."""
