@@ -1,0 +1,99 @@
+"""Android's placement: each operation goes to the device that claims the best figure for its type."""
+
+import math
+from collections.abc import Iterable
+
+from nnsched.core.policy import ExecutionPreference
+from nnsched.devices.interface import Device, Performance
+from nnsched.graph.graph import Graph, Operation
+from nnsched.graph.types import Kind
+from nnsched.plan.bodies import bodies_of
+from nnsched.plan.plan import Choice, Choices, Rejection
+from nnsched.plan.support import Survey, unplaceable
+
+_UNLISTED = Performance(math.inf, math.inf)
+
+
+def cpu_among(devices: Iterable[Device]) -> Device | None:
+    """The device that plays the part of NNAPI's own CPU device."""
+    return next((device for device in devices if device.name == "cpu"), None)
+
+
+def claim(graph: Graph, operation: Operation, device: Device, preference: ExecutionPreference) -> float:
+    """The device's figure for the operation alone, relative to the CPU's."""
+    costs = device.costs
+    if operation.subgraphs:
+        performance = costs.branch if operation.kind == "IF" else costs.loop
+    else:
+        kind = graph.tensors[(*operation.reads, *operation.outputs)[0]].type.kind
+        relaxed = graph.relaxed and kind is Kind.FLOAT32
+        performance = costs.relaxed if relaxed else costs.by_kind.get(kind, _UNLISTED)
+    return performance.power if preference is ExecutionPreference.LOW_POWER else performance.time
+
+
+def _figure(graph: Graph, operation: Operation, device: Device, preference: ExecutionPreference) -> float:
+    bodies = bodies_of(operation)
+    inner = sum(_figure(body, each, device, preference) for body in bodies for each in body.operations)
+    return claim(graph, operation, device, preference) + (inner / 2 if operation.kind == "IF" else inner)
+
+
+def place_as_android(graph: Graph, survey: Survey, preference: ExecutionPreference) -> Choices:
+    choices = _place(graph, survey, preference)
+    cpu = cpu_among(survey)
+    if all(choice.device in (cpu, None) for choice in choices.values()):  # Nothing is left to interpret for.
+        whole = "the CPU won it and all else, so it runs the control flow itself"
+        return {
+            operation: choice if choice.device else Choice(cpu, whole, choice.rejections)
+            for operation in graph.operations
+            for choice in [choices[operation]]
+        }
+    return choices
+
+
+def _place(graph: Graph, survey: Survey, preference: ExecutionPreference) -> dict[Operation, Choice]:
+    choices = {}
+    for operation in graph.operations:
+        choices[operation] = _choose(graph, operation, survey, preference)
+        if choices[operation].device is None:
+            for body in bodies_of(operation):
+                choices.update(_place(body, survey, preference))
+    return choices
+
+
+def _choose(graph: Graph, operation: Operation, survey: Survey, preference: ExecutionPreference) -> Choice:
+    cpu = cpu_among(survey)
+    refusals = {device: answers[operation] for device, answers in survey.items()}
+    unsized = bool(operation.subgraphs) and _has_unknown_sizes(graph, operation)
+    if unsized:
+        only_cpu = "control flow over tensors of unknown size runs on the CPU"
+        refusals = {device: why if device is cpu else why or only_cpu for device, why in refusals.items()}
+    figures = {
+        device: _figure(graph, operation, device, preference) for device in survey if refusals[device] is None
+    }
+    if not figures:
+        raise unplaceable(operation, refusals)
+    best = min(figures, key=lambda device: (figures[device], device is not cpu))
+    unit = "power" if preference is ExecutionPreference.LOW_POWER else "time"
+
+    def rejection(device: Device) -> Rejection:
+        if (refusal := refusals[device]) is not None:
+            return Rejection(device, True, refusal)
+        if figures[device] == figures[best]:
+            winner = "the CPU" if best is cpu else "the earlier device"
+            return Rejection(device, False, f"it ties with {best.name}, and ties go to {winner}")
+        comparison = f"it claims {unit} {figures[device]:g}, against {figures[best]:g} on {best.name}"
+        return Rejection(device, False, comparison)
+
+    rejections = tuple(rejection(device) for device in survey if device is not best)
+    if best is cpu and operation.subgraphs and not unsized:
+        return Choice(None, "the CPU won it, so the runtime interprets it and places its bodies", rejections)
+    if len(figures) == 1:
+        return Choice(best, "no other device takes it", rejections)
+    return Choice(best, f"it claims the lowest {unit}, {figures[best]:g}", rejections)
+
+
+def _has_unknown_sizes(graph: Graph, operation: Operation) -> bool:
+    types = [*graph.types((*operation.reads, *operation.outputs))]
+    for body in bodies_of(operation):
+        types += body.types((*body.inputs, *body.outputs))
+    return not all(type_.is_static for type_ in types)

@@ -1,0 +1,131 @@
+"""A plan as plain data: where each operation goes and why, the steps, and the tensors between them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from nnsched.core.errors import Error
+from nnsched.devices.interface import Device
+from nnsched.graph.graph import Graph, Operation, Origin
+from nnsched.memory.preference import MINIMUM, MemoryPreference
+
+Placement = Literal["cost", "android"]
+
+
+@dataclass(frozen=True, slots=True)
+class Rejection:
+    device: Device
+    declined: bool
+    """Whether it cannot run the operation, as opposed to having lost it to another."""
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    device: Device | None
+    """None for an IF or WHILE that the runtime interprets."""
+    reason: str
+    rejections: tuple[Rejection, ...] = ()
+
+
+Choices = Mapping[Operation, Choice]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Step:
+    """Operations that one device runs in one go. Tensors are numbered as in its partition's graph."""
+
+    index: int
+    """Its position in `Plan.steps`."""
+    device: Device
+    operations: tuple[Operation, ...] = field(repr=False)
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    after: tuple[int, ...]
+    """The positions, in its partition, of the stages whose results it reads."""
+    graph: Graph = field(repr=False)
+    """What the device prepares."""
+    preference: MemoryPreference = MINIMUM
+    interpreted: tuple[Origin, ...] = field(default=(), repr=False)
+    """The operations that run by their numpy reference rather than by a kernel."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ControlFlow:
+    """An IF or WHILE that the runtime interprets."""
+
+    operation: Operation
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    after: tuple[int, ...]
+    bodies: tuple["Partition", ...]
+    """The then and else branches, or the condition and the body."""
+
+
+Stage = Step | ControlFlow
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Role:
+    """One use of a tensor's memory by a step."""
+
+    step: int
+    direction: Literal["input", "output"]
+    position: int
+
+
+@dataclass(frozen=True, slots=True)
+class Boundary:
+    """An input, an output, or a temporary that passes between stages."""
+
+    roles: tuple[Role, ...]
+    preference: MemoryPreference
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Partition:
+    """The main graph or a subgraph, cut into stages. Each stage comes after those that it reads."""
+
+    graph: Graph = field(repr=False)
+    stages: tuple[Stage, ...]
+    boundaries: Mapping[int, Boundary] = field(default_factory=dict, repr=False)
+    """By tensor."""
+
+    def steps(self) -> Iterator[Step]:
+        for stage in self.stages:
+            if isinstance(stage, Step):
+                yield stage
+            else:
+                for body in stage.bodies:
+                    yield from body.steps()
+
+
+@dataclass(frozen=True, slots=True)
+class Fallback:
+    """A device failed, and its work went elsewhere."""
+
+    device: Device
+    during: Literal["query", "prepare", "run"]
+    error: Error
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.error}; {self.remedy}"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Plan:
+    placement: Placement
+    main: Partition = field(repr=False)
+    steps: tuple[Step, ...]
+    """All of them, with those inside interpreted control flow."""
+    choices: Choices = field(repr=False)
+    predicted_seconds: float
+    fallbacks: tuple[Fallback, ...] = ()
+    """What went wrong while compiling."""
+
+    def explain(self) -> dict[str, Any]:
+        """The whole plan as lists, dicts, strings and numbers, ready to print or to write as JSON."""
+        from nnsched.plan.explain import explain
+
+        return explain(self)

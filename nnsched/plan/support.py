@@ -1,0 +1,75 @@
+"""Asks a device what it can run, showing it only the slice of a graph that its feature level allows."""
+
+from collections.abc import Mapping, Sequence
+
+from nnsched.core.errors import BadDataError, Error
+from nnsched.core.levels import FeatureLevel
+from nnsched.devices.interface import Device
+from nnsched.graph.graph import Graph, Operation
+from nnsched.ops.calls import feature_level
+from nnsched.plan.bodies import all_graphs
+
+Answers = Mapping[Operation, str | None]
+"""One device's None for yes, or reason for no, on each operation of a graph and its subgraphs."""
+Survey = Mapping[Device, Answers]
+"""In the order of the device list."""
+
+
+def ask(device: Device, graph: Graph) -> Answers:
+    return {
+        operation: answer for each in all_graphs(graph) for operation, answer in _ask(device, each).items()
+    }
+
+
+def refusing_all(graph: Graph, reason: str) -> Answers:
+    return {operation: reason for each in all_graphs(graph) for operation in each.operations}
+
+
+def _ask(device: Device, graph: Graph) -> Answers:
+    answers = {operation: withheld(graph, operation, device.feature_level) for operation in graph.operations}
+    shown = [operation for operation, reason in answers.items() if reason is None]
+    if not shown:
+        return answers
+    replies: Sequence[str | None]
+    if len(shown) == len(answers):
+        replies = device.supports(graph)
+    elif any(operation.subgraphs for operation in shown):
+        replies = ["a driver that is shown only part of a model cannot be shown IF or WHILE"] * len(shown)
+    elif (part := slice_of(graph, shown)).outputs:
+        replies = device.supports(part)
+    else:
+        replies = ["nothing uses the results of the operations that its feature level allows"] * len(shown)
+    if len(replies) != len(shown) or not all(reply is None or isinstance(reply, str) for reply in replies):
+        raise Error(f"supports() must give None or a reason for each of the {len(shown)} operations")
+    return answers | dict(zip(shown, replies, strict=True))
+
+
+def withheld(graph: Graph, operation: Operation, level: FeatureLevel) -> str | None:
+    """Why a device of this level is not shown the operation. One at the runtime's own level sees all."""
+    if level >= FeatureLevel.AIDL_4:
+        return None
+    needed = feature_level(graph, operation)
+    if needed is None:
+        return "NNAPI has no such operation for these types, ranks and attributes"
+    if needed > level:
+        return f"it needs feature level {needed:d}, and the device has {level:d}"
+    if level < FeatureLevel.HIDL_1_2:
+        shapes = (type_.shape or () for type_ in graph.types((*operation.reads, *operation.outputs)))
+        if any(0 in shape for shape in shapes):
+            return f"a zero-sized tensor needs feature level 29, and the device has {level:d}"
+    return None
+
+
+def slice_of(graph: Graph, kept: Sequence[Operation]) -> Graph:
+    """Values from the other operations become inputs, and values that only they read become outputs."""
+    written = dict.fromkeys(index for operation in kept for index in operation.outputs)
+    read = dict.fromkeys(index for operation in kept for index in operation.reads)
+    read_at_all = {index for operation in graph.operations for index in operation.reads}
+    wanted = {*graph.outputs, *(read_at_all - read.keys())}
+    inputs = [index for index in read if index not in written and graph.tensors[index].value is None]
+    return graph.extract(kept, inputs, [index for index in written if index in wanted])
+
+
+def unplaceable(operation: Operation, reasons: Mapping[Device, str | None]) -> BadDataError:
+    refusals = "; ".join(f"{device.name}: {reason}" for device, reason in reasons.items())
+    return BadDataError(f"no device takes {operation.origin} ({refusals}). Add CpuDevice() to the devices")
