@@ -1,0 +1,201 @@
+"""Holds a caller's arguments against a model's inputs and outputs, before any device sees them."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nnsched.core.errors import BadDataError, BadIndexError, require
+from nnsched.graph.types import Array, Shape, TensorType, are_compatible, format_shape
+from nnsched.model.model import Model
+from nnsched.runtime.buffers import Buffer
+from nnsched.runtime.execution import PendingOutput
+from nnsched.runtime.options import Out
+from nnsched.runtime.tensors import Named, TensorInfo
+
+Argument = Array | PendingOutput | None
+
+
+def names_of(model: Model) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Of the inputs and the outputs that callers see, which leaves out the state."""
+    graph = model.graph
+
+    def names(indices: Sequence[int], stem: str) -> tuple[str, ...]:
+        visible = indices[: len(indices) - len(model.state)]
+        return tuple(graph.tensors[index].name or f"{stem}_{at}" for at, index in enumerate(visible))
+
+    return names(graph.inputs, "input"), names(graph.outputs, "output")
+
+
+def accepted_shapes(model: Model) -> list[Shape]:
+    """For each input its stored shape, with None along the axes that are free."""
+    types = model.graph.types(model.graph.inputs)
+    return [
+        type_.shape and tuple(None if axis in (free or ()) else n for axis, n in enumerate(type_.shape))
+        for type_, free in itertools.zip_longest(types, model.free_axes[: len(types)])
+    ]
+
+
+def by_position(named: Mapping[Any, object], names: Sequence[str], what: str) -> dict[int, Any]:
+    for name in named:
+        if name not in names:
+            raise BadIndexError(f"there is no {what} {name!r}; the {what}s are {list(names)}")
+    return {names.index(name): value for name, value in named.items()}
+
+
+def compile_shapes(model: Model, shapes: object) -> list[Shape]:
+    """The shape of every input of the graph, given those that the caller wants to differ."""
+    names, accepted = names_of(model)[0], accepted_shapes(model)
+    result = [type_.shape for type_ in model.graph.types(model.graph.inputs)]
+    if isinstance(shapes, Mapping):
+        given = by_position(shapes, names, "input")
+    elif isinstance(shapes, Sequence) and len(shapes) == len(names):
+        given = dict(enumerate(shapes))
+    else:
+        raise BadDataError(f"shapes must be a dict by name, or a list with a shape for each of {list(names)}")
+    for at, shape in given.items():
+        whole = isinstance(shape, Sequence) and all(isinstance(n, int | np.integer) for n in shape)
+        require(whole, f"the shape of input {names[at]!r} must be a tuple of integers, not {shape!r}")
+        result[at] = tuple(map(int, shape))
+        _check_shape(names[at], result[at], accepted[at])
+    return result
+
+
+def _check_shape(name: str, shape: Shape, accepted: Shape) -> None:
+    if not are_compatible(shape, accepted):
+        hint = "; add the first axis with x[None]" if shape and are_compatible((1, *shape), accepted) else ""
+        raise BadDataError(
+            f"input {name!r} takes shape {format_shape(accepted)}, not {format_shape(shape)}{hint}"
+        )
+
+
+class Inputs:
+    """Checks the inputs of one net."""
+
+    def __init__(self, infos: Named[TensorInfo], accepted: Sequence[Shape]) -> None:
+        self._infos, self._accepted = infos, accepted
+        self._usual = [(info.dtype, info.shape) for info in infos]
+
+    def are_usual(self, values: Sequence[Any]) -> bool:
+        """The quick test: contiguous arrays of just the types and shapes that were compiled for."""
+        if len(values) != len(self._usual):
+            return False
+        for value, (dtype, shape) in zip(values, self._usual, strict=False):
+            if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
+                return False
+            if not ((flags := value.flags).c_contiguous and flags.aligned):
+                return False
+        return True
+
+    def arrange(self, values: Sequence[object], defaults: Mapping[int, Array | None]) -> list[object]:
+        """One value for each input, from those in order or one dict. Inputs with defaults may be left out."""
+        names = self._infos.names
+        needed = [at for at in range(len(names)) if at not in defaults]
+        if len(values) == 1 and isinstance(values[0], Mapping):
+            given = by_position(values[0], names, "input")
+        elif len(values) in (len(names), len(needed)):
+            given = dict(zip(range(len(names)) if len(values) == len(names) else needed, values, strict=True))
+        else:
+            wanted = [names[at] for at in needed]
+            raise BadDataError(f"it takes {len(wanted)} inputs, {wanted}, not {len(values)}")
+        given = {at: value for at, value in defaults.items() if value is not None} | given
+        if missing := [name for at, name in enumerate(names) if at not in given]:
+            raise BadDataError(f"the inputs {missing} are missing")
+        return [given[at] for at in range(len(names))]
+
+    def check(self, values: Sequence[object]) -> list[Argument]:
+        return [None if value is None else self._check(at, value) for at, value in enumerate(values)]
+
+    def check_shape(self, at: int, shape: Shape) -> None:
+        _check_shape(self._infos.names[at], shape, self._accepted[at])
+
+    def _check(self, at: int, value: object) -> Argument:
+        info = self._infos[at]
+        if isinstance(value, PendingOutput):
+            _check_pending(info, value.type)
+            self.check_shape(at, value.type.shape)
+            return value
+        array = _as_array(info, value)
+        if array.dtype != info.dtype:
+            raise BadDataError(f"input {info} cannot take {array.dtype}; {_conversion(info, at, array)}")
+        self.check_shape(at, array.shape)
+        return array
+
+
+def _check_pending(info: TensorInfo, given: TensorType) -> None:
+    if given.dtype != info.dtype:
+        raise BadDataError(f"input {info} cannot take a pending output of {given}; await it and convert it")
+    if info.is_quantized and given.scale and given.quantization != info.type.quantization:
+        raise BadDataError(
+            f"input {info} has scale {info.scale:g} and zero point {info.zero_point}, but the pending output "
+            f"has {given.scale:g} and {given.zero_point}; await it, dequantize it and quantize it"
+        )
+
+
+def _as_array(info: TensorInfo, value: object) -> Array:
+    if isinstance(value, np.ndarray):
+        return value if isinstance(value, Buffer) else np.asarray(value)
+    if isinstance(value, np.generic | int | float):
+        scalar = np.asarray(value) if isinstance(value, np.generic) else _python_scalar(info, value)
+        single = info.shape is not None and all(extent in (1, None) for extent in info.shape)
+        return scalar.reshape((1,) * len(info.shape or ())) if single else scalar
+    if any(hasattr(value, protocol) for protocol in ("__array__", "__array_interface__")):
+        try:
+            return np.asarray(value)
+        except Exception as failure:
+            raise BadDataError(f"input {info} cannot be read as an array: {failure}") from failure
+    raise BadDataError(
+        f"input {info} must be an array, not {type(value).__name__}; pass np.array(x, np.{info.dtype}), "
+        "and several inputs as separate arguments"
+    )
+
+
+def _python_scalar(info: TensorInfo, value: float) -> Array:
+    """It has no width of its own, so it takes the input's if it is of that sort and fits."""
+    kinds = "b" if isinstance(value, bool) else "iuf" if isinstance(value, int) else "f"
+    if info.dtype.kind not in kinds:
+        return np.asarray(value)
+    try:
+        with np.errstate(over="raise"):
+            return np.array(value, info.dtype)
+    except (OverflowError, FloatingPointError):
+        raise BadDataError(f"input {info} cannot hold {value}") from None
+
+
+def _conversion(info: TensorInfo, at: int, array: Array) -> str:
+    if info.is_quantized:
+        stored = (
+            f", or x.astype(np.{info.dtype}) if it is quantised already" if array.dtype.kind != "f" else ""
+        )
+        return f"pass net.inputs[{at}].quantize(x) for real values{stored}"
+    return f"pass x.astype(np.{info.dtype})"
+
+
+def check_out(
+    out: Out, infos: Named[TensorInfo], shapes: Sequence[Shape], inputs: Sequence[Argument]
+) -> dict[int, Array]:
+    """The arrays to write to, by the output's position."""
+    if isinstance(out, Mapping):
+        given = by_position(out, infos.names, "output")
+    else:
+        arrays = [out] if isinstance(out, np.ndarray) else out
+        one_each = isinstance(arrays, Sequence) and len(arrays) == len(infos)
+        require(one_each, f"out must be a dict by name, or an array or None for each of {list(infos.names)}")
+        given = dict(enumerate(arrays))
+    given = {at: array for at, array in given.items() if array is not None}
+    others = [each.slot.array if isinstance(each, PendingOutput) else each for each in inputs]
+    for at, array in given.items():
+        info, subject = infos[at], f"out for {infos.names[at]!r}"
+        if not isinstance(array, np.ndarray) or array.dtype != info.dtype:
+            found = getattr(array, "dtype", type(array).__name__)
+            raise BadDataError(f"{subject} must be an array of {info.dtype}, not {found}")
+        if not are_compatible(array.shape, shapes[at]):
+            raise BadDataError(
+                f"{subject} must have shape {format_shape(shapes[at])}, not {list(array.shape)}"
+            )
+        require(array.flags.carray, f"{subject} must be writable, aligned and C-contiguous")
+        if any(other is not None and np.may_share_memory(array, other) for other in others):
+            raise BadDataError(f"{subject} overlaps an input or another output; give it memory of its own")
+        others.append(array)
+    return given

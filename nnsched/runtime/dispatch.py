@@ -1,0 +1,241 @@
+"""Hands one step to its device, as far as that device's level and promises go, and to another if it fails."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from nnsched.core.errors import BadDataError, DeadlineError, Error, ResultCode
+from nnsched.core.fence import Fence
+from nnsched.core.levels import FeatureLevel
+from nnsched.core.policy import ExecutionPreference
+from nnsched.devices.interface import Device, PreparedStep, Request, Slot
+from nnsched.graph.types import Array
+from nnsched.memory.preference import round_up
+from nnsched.plan.plan import Fallback, Step
+from nnsched.plan.support import ask
+from nnsched.runtime.buffers import Borrowed, Pools, Unpadded
+from nnsched.runtime.compilation import prepare
+from nnsched.runtime.run import Run
+from nnsched.runtime.threads import Background, Job
+
+_log = logging.getLogger("nnsched")
+
+
+class Target:
+    """A step as prepared on one device. It is freed once no request is in flight, abandoned ones included."""
+
+    def __init__(self, device: Device, prepared: PreparedStep) -> None:
+        self.device, self.prepared = device, prepared
+        self.is_modern = device.feature_level >= FeatureLevel.HIDL_1_3
+        """Whether it takes fences, priorities and deadlines."""
+        self._lock = threading.Lock()
+        self._users = 1
+
+    def retain(self) -> None:
+        with self._lock:
+            self._users += 1
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users:
+                return
+        try:
+            self.prepared.close()
+        except Exception:
+            _log.exception("device %s failed to free a step", self.device.name)
+
+
+@dataclass(frozen=True, slots=True)
+class Spares:
+    """The devices that may stand in for one that fails, best first, and the means to prepare them."""
+
+    devices: Sequence[Device]
+    preference: ExecutionPreference
+    background: Background
+
+
+class Dispatcher:
+    def __init__(self, step: Step, prepared: PreparedStep, pools: Pools, spares: Spares) -> None:
+        self.step, self.pools = step, pools
+        self.target = Target(step.device, prepared)
+        self._spares = spares
+        self._lock = threading.Lock()
+        self._stand_in: Job[Target] | None = None
+
+    def close(self) -> None:
+        self.target.release()
+        if (job := self._stand_in) and not job.settle(Error("the model was closed")) and not job.error:
+            job.value.release()
+
+    def stand_in(self) -> Job[Target] | None:
+        """The step on another device. It is prepared when first needed, and kept."""
+        others = [device for device in self._spares.devices if device is not self.step.device]
+        with self._lock:
+            if others and (self._stand_in is None or self._stand_in.error):
+                self._stand_in = self._spares.background.start(partial(self._find, others), Target.release)
+            return self._stand_in
+
+    def _find(self, devices: Sequence[Device], job: Job[Target]) -> Target:
+        graph = self.step.graph
+        for device in devices:
+            job.checkpoint()
+            try:
+                answers = ask(device, graph)
+                if all(answers[operation] is None for operation in graph.operations):
+                    return Target(device, prepare(device, graph, self._spares.preference))
+            except Exception as failure:
+                _log.warning(
+                    "device %s cannot stand in for %s: %s", device.name, self.step.device.name, failure
+                )
+        raise Error("no other device takes the step")
+
+
+class Dispatch:
+    """One step of one run. `done` fails only for good, so later steps may wait on it through a fallback."""
+
+    __slots__ = ("_dispatcher", "_done", "_inputs", "_outputs", "_run")
+
+    def __init__(
+        self, dispatcher: Dispatcher, run: Run, inputs: Sequence[Slot], outputs: Sequence[Slot], done: Fence
+    ) -> None:
+        self._dispatcher, self._run, self._done = dispatcher, run, done
+        self._inputs, self._outputs = inputs, outputs
+
+    def launch(self, target: Target, waits: Sequence[Fence]) -> None:
+        ours, theirs = ((), waits) if target.is_modern else (waits, ())
+        self._run.then(ours, partial(self._submit, target, waits, theirs), self._done)
+
+    def _submit(self, target: Target, waits: Sequence[Fence], wait_for: Sequence[Fence]) -> None:
+        run, device = self._run, target.device
+        inputs, outputs, staging = self._inputs, self._outputs, None
+        if not device.stops_promptly:
+            staging = _Staging(self._dispatcher, inputs, outputs)
+            inputs, outputs = staging.inputs, staging.outputs
+            wait_for = staging.copy_in(run, wait_for)
+            run.stop.add_callback(self._abandon)
+        elif not run.hold():
+            self._abandon(run.stop)
+            return
+        if device.feature_level < FeatureLevel.AIDL_1:
+            inputs, outputs = list(map(Unpadded, inputs)), list(map(Unpadded, outputs))
+        request = Request(inputs, outputs, run.stop, loop_timeout=run.loop_timeout)
+        if target.is_modern:
+            request.deadline = run.deadline
+            run.track(request)
+        target.retain()
+        try:
+            _check_sizes(device, request)
+            fence = target.prepared.submit(request, wait_for)
+            fence.add_callback(partial(self._returned, target, request, waits, staging))
+        except Exception as failure:
+            (fence := Fence()).fail(failure)
+            self._returned(target, request, waits, staging, fence)
+
+    def _abandon(self, stop: Fence) -> None:
+        self._done.settle(stop.error)
+
+    def _returned(
+        self,
+        target: Target,
+        request: Request,
+        waits: Sequence[Fence],
+        staging: "_Staging | None",
+        fence: Fence,
+    ) -> None:
+        run, error = self._run, fence.error
+        run.untrack(request)
+        target.release()
+        if error is None and any(slot.array is None for slot in request.outputs):
+            error = Error("it reported success without filling its outputs")
+        if staging is not None:
+            run.stop.remove_callback(self._abandon)
+        if run.stop.done():
+            self._abandon(run.stop)
+        elif error is not None:
+            run.then((), partial(self._recover, target, waits, error), self._done)
+        elif staging is not None:
+            run.then((), partial(staging.copy_out, self._done), self._done)
+        else:
+            self._done.settle(None)
+        if staging is None:
+            run.release()
+
+    def _recover(self, failed: Target, waits: Sequence[Fence], failure: Error) -> None:
+        run, dispatcher = self._run, self._dispatcher
+        error = failure.within(f"{run.name}, step {dispatcher.step.index} on {failed.device.name}")
+        job = dispatcher.stand_in() if failed is dispatcher.target and _is_devices_fault(error) else None
+        if job is None:
+            run.fail(error, self._done)
+            return
+
+        def resume(_: Fence) -> None:
+            if job.error is not None:
+                run.fail(error, self._done)
+                return
+            run.fallbacks.append(Fallback(failed.device, "run", error, f"ran it on {job.value.device.name}"))
+            _log.warning("%s", run.fallbacks[-1])
+            self.launch(job.value, [fence for fence in waits if not fence.done()])
+
+        job.add_callback(resume)
+
+
+def _is_devices_fault(error: Error) -> bool:
+    """As opposed to the arguments' or the clock's, which would be the same on any device."""
+    short = error.code is ResultCode.OUTPUT_INSUFFICIENT_SIZE
+    return not short and not isinstance(error, BadDataError | DeadlineError)
+
+
+def _check_sizes(device: Device, request: Request) -> None:
+    if device.feature_level < FeatureLevel.HIDL_1_2:
+        unknown = any(slot.array is None for slot in request.outputs)
+        slots = (*request.inputs, *request.outputs)
+        if unknown or any(slot.array is not None and not slot.array.size for slot in slots):
+            raise Error("a tensor whose size is zero or unknown needs feature level 29")
+
+
+class _Staging:
+    """Stands between the caller's memory and a device that might not let go of it in time."""
+
+    def __init__(self, dispatcher: Dispatcher, inputs: Sequence[Slot], outputs: Sequence[Slot]) -> None:
+        self._pools, self._preference = dispatcher.pools, dispatcher.step.preference
+        self._taken: list[Array] = []
+        self.inputs: Sequence[Slot] = [Slot() if isinstance(slot, Borrowed) else slot for slot in inputs]
+        self.outputs: Sequence[Slot] = [Slot() if isinstance(slot, Borrowed) else slot for slot in outputs]
+        self._in = [pair for pair in zip(inputs, self.inputs, strict=True) if pair[0] is not pair[1]]
+        self._out = [pair for pair in zip(outputs, self.outputs, strict=True) if pair[0] is not pair[1]]
+        for theirs, ours in self._out:
+            self._reserve(ours, theirs)
+
+    def _reserve(self, ours: Slot, theirs: Slot) -> None:
+        if (like := theirs.array) is not None:
+            self._taken.append(pool := self._pools.take(round_up(like.nbytes, self._preference.padding)))
+            ours.array, ours.padding = np.ndarray(like.shape, like.dtype, pool), len(pool) - like.nbytes
+
+    def copy_in(self, run: Run, waits: Sequence[Fence]) -> Sequence[Fence]:
+        """Returns what the device must wait for instead. Inputs count only once `waits` have signalled."""
+
+        def copy() -> None:
+            for theirs, ours in self._in:
+                self._reserve(ours, theirs)
+                if theirs.array is not None:
+                    ours.fill(theirs.array)
+            copied.signal()
+
+        copied = Fence()
+        if not waits:
+            copy()
+            return ()
+        run.then(waits, copy, copied)
+        return (copied,)
+
+    def copy_out(self, done: Fence) -> None:
+        for theirs, ours in self._out:
+            assert ours.array is not None
+            theirs.fill(ours.array)
+        self._pools.give_back(self._taken)
+        done.settle(None)

@@ -1,0 +1,194 @@
+"""Walks a graph of steps. Fences drive it, on whichever thread signals them; no event loop takes part."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+
+import numpy as np
+
+from nnsched.core.errors import BadDataError, concerning, require
+from nnsched.core.fence import Fence
+from nnsched.devices.interface import PreparedStep, Slot
+from nnsched.graph.graph import Graph
+from nnsched.graph.types import Array, Shape
+from nnsched.ops.families.control import loop_timed_out
+from nnsched.ops.inference import specialised, with_shapes
+from nnsched.plan.layout import Layout, lay_out
+from nnsched.plan.plan import ControlFlow, Partition, Plan, Step
+from nnsched.runtime.buffers import Pools, reserve
+from nnsched.runtime.dispatch import Dispatch, Dispatcher, Spares
+from nnsched.runtime.run import Run
+
+Shapes = tuple[Shape, ...]
+"""Of a run's inputs, with None for one that is omitted."""
+
+_LAYOUTS = 128
+"""How many sets of shapes are remembered for each graph."""
+
+
+class Executor:
+    """Runs one plan, any number of times at once."""
+
+    def __init__(self, plan: Plan, prepared: Sequence[PreparedStep], spares: Spares) -> None:
+        self._pools = Pools(max([16, *(step.preference.alignment for step in plan.steps)]))
+        self._dispatchers = [
+            Dispatcher(step, ready, self._pools, spares)
+            for step, ready in zip(plan.steps, prepared, strict=True)
+        ]
+        self._layouts: dict[Partition, Callable[[Shapes], Layout]] = {}
+        self._remember_layouts(plan.main)
+        self.layout = self._layouts[plan.main]
+        """Raises if the model cannot take inputs of those shapes."""
+
+    def _remember_layouts(self, partition: Partition) -> None:
+        self._layouts[partition] = lru_cache(_LAYOUTS)(partial(_layout, partition))
+        for stage in partition.stages:
+            for body in stage.bodies if isinstance(stage, ControlFlow) else ():
+                self._remember_layouts(body)
+
+    def close(self) -> None:
+        dispatchers, self._dispatchers = self._dispatchers, []
+        for dispatcher in dispatchers:
+            dispatcher.close()
+        self._pools.clear()
+
+    def walk(
+        self,
+        run: Run,
+        partition: Partition,
+        layout: Layout,
+        inputs: Sequence[Slot],
+        outputs: Sequence[Slot],
+        gate: Sequence[Fence],
+        done: Fence,
+    ) -> None:
+        """Launches every stage. None starts before `gate` has signalled, and `done` follows the last."""
+        graph, stages = partition.graph, partition.stages
+        slots, copies = dict(zip(graph.inputs, inputs, strict=True)), []
+        for index, slot in zip(graph.outputs, outputs, strict=True):
+            if slot.array is None and (type_ := layout.types[index]).is_static:
+                reserve(slot, type_.dtype, type_.extents, partition.boundaries[index].preference)
+            if index in slots or graph.tensors[index].value is not None:
+                copies.append((index, slot))
+            else:
+                slots[index] = slot
+        pools = [self._pools.take(layout.pool_size)] if layout.pool_size else []
+        for index, place in layout.temporaries.items():
+            type_ = layout.types[index]
+            slots[index] = Slot(np.ndarray(type_.extents, type_.dtype, pools[0], place.offset), place.extra)
+
+        def slot_of(index: int) -> Slot:
+            if index not in slots:
+                slots[index] = _outside_the_pool(graph, layout, index)
+            return slots[index]
+
+        def finish() -> None:
+            for index, slot in copies:
+                slot.fill(_present(graph, index, slot_of(index)))
+            self._pools.give_back(pools)
+            done.settle(None)
+
+        alone = len(stages) == 1 and not copies and not pools
+        ends = [done] if alone else [Fence() for _ in stages]
+        for stage, end in zip(stages, ends, strict=True):
+            waits = [ends[at] for at in stage.after] or gate
+            reads, writes = list(map(slot_of, stage.inputs)), list(map(slot_of, stage.outputs))
+            if isinstance(stage, Step):
+                dispatcher = self._dispatchers[stage.index]
+                Dispatch(dispatcher, run, reads, writes, end).launch(dispatcher.target, waits)
+            elif stage.operation.kind == "IF":
+                run.then(waits, partial(self._branch, run, stage, reads, writes, end), end)
+            else:
+                run.then(waits, _Loop(self, run, stage, reads, writes, end).begin, end)
+        if not alone:
+            run.then(ends or gate, finish, done)
+
+    def call(
+        self, run: Run, body: Partition, inputs: Sequence[Slot], outputs: Sequence[Slot], done: Fence
+    ) -> None:
+        """Walks a subgraph whose inputs are ready."""
+        self.walk(run, body, self._layouts[body](shapes_of(inputs)), inputs, outputs, (), done)
+
+    def _branch(
+        self, run: Run, stage: ControlFlow, inputs: Sequence[Slot], outputs: Sequence[Slot], done: Fence
+    ) -> None:
+        with concerning(stage.operation.origin):
+            self.call(run, stage.bodies[0 if _is_true(inputs[0]) else 1], inputs[1:], outputs, done)
+
+
+class _Loop:
+    """One run of a WHILE."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        run: Run,
+        stage: ControlFlow,
+        inputs: Sequence[Slot],
+        outputs: Sequence[Slot],
+        done: Fence,
+    ) -> None:
+        self._executor, self._run, self._stage, self._done = executor, run, stage, done
+        self._values, self._outputs = list(inputs), outputs
+        self._condition, self._body = stage.bodies
+
+    def begin(self) -> None:
+        self._end = time.monotonic() + self._run.loop_timeout
+        self._call(self._condition, self._decide)
+
+    def _call(self, body: Partition, proceed: Callable[[list[Slot]], None]) -> None:
+        results, returned = [Slot() for _ in body.graph.outputs], Fence()
+        # Waiting first makes the next round a queued callback rather than a deeper call.
+        self._run.then([returned], partial(proceed, results), self._done)
+        self._run.then(
+            (), partial(self._executor.call, self._run, body, self._values, results, returned), returned
+        )
+
+    def _decide(self, results: list[Slot]) -> None:
+        with concerning(self._stage.operation.origin):
+            if time.monotonic() > self._end:
+                raise loop_timed_out(self._run.loop_timeout)
+            if _is_true(results[0]):
+                self._call(self._body, self._advance)
+                return
+            for output, index, value in zip(
+                self._outputs, self._body.graph.inputs, self._values, strict=False
+            ):
+                output.fill(_present(self._body.graph, index, value))
+        self._done.settle(None)
+
+    def _advance(self, results: list[Slot]) -> None:
+        self._values = [*results, *self._values[len(results) :]]
+        self._call(self._condition, self._decide)
+
+
+def shapes_of(slots: Sequence[Slot]) -> Shapes:
+    return tuple(None if slot.array is None else slot.array.shape for slot in slots)
+
+
+def _layout(partition: Partition, shapes: Shapes) -> Layout:
+    graph = partition.graph
+    omitted = {index: None for index, shape in zip(graph.inputs, shapes, strict=True) if shape is None}
+    for index in omitted.keys() & graph.outputs:
+        raise BadDataError(f"{graph.describe(index)} is an output, so it cannot be omitted")
+    return lay_out(partition, specialised(graph, shapes, omitted) if omitted else with_shapes(graph, shapes))
+
+
+def _outside_the_pool(graph: Graph, layout: Layout, index: int) -> Slot:
+    """A constant, or a temporary that is empty or whose size only its writer will know."""
+    if (value := graph.tensors[index].value) is not None:
+        return Slot(np.require(value, requirements=["C", "A"]))
+    type_ = layout.types[index]
+    return Slot(np.empty(type_.extents, type_.dtype) if type_.is_static else None)
+
+
+def _present(graph: Graph, index: int, slot: Slot) -> Array:
+    if slot.array is None:
+        raise BadDataError(f"{graph.describe(index)} is an output, so it cannot be omitted")
+    return slot.array
+
+
+def _is_true(condition: Slot) -> bool:
+    array = condition.array
+    require(array is not None and array.size == 1, "the condition must be one boolean")
+    return bool(array)

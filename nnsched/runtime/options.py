@@ -1,0 +1,91 @@
+"""The options of a run, as given and as checked."""
+
+import math
+import numbers
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import TypedDict, TypeVar
+
+from nnsched.core.errors import BadDataError
+from nnsched.core.fence import Fence
+from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, MAX_LOOP_TIMEOUT, Priority
+from nnsched.graph.types import Array
+from nnsched.runtime.execution import Execution
+
+E = TypeVar("E", bound=IntEnum)
+
+Out = Array | Sequence[Array | None] | Mapping[str, Array]
+
+
+class RunOptions(TypedDict, total=False):
+    out: Out | None
+    """Arrays to write the outputs to, in order or by name."""
+    after: Iterable[Fence | Execution]
+    """The run begins when all of these have succeeded, and fails if one fails."""
+    priority: Priority
+    timeout: float | None
+    """Seconds from the call, queueing included."""
+    deadline: float | None
+    """A `time.monotonic()` value."""
+    loop_timeout: float | None
+    """Seconds for each WHILE loop: 2 by default, and at most 15."""
+
+
+@dataclass(slots=True)
+class Terms:
+    out: Out | None = None
+    after: Sequence[Fence] = ()
+    priority: Priority = Priority.MEDIUM
+    deadline: float | None = None
+    loop_timeout: float = DEFAULT_LOOP_TIMEOUT
+    plain: bool = True
+    """Whether nothing in them stands in the way of computing at once, on the caller's thread."""
+
+
+_DEFAULTS = Terms()
+
+
+def terms_of(options: RunOptions) -> Terms:
+    if not options:
+        return _DEFAULTS
+    for name in options.keys() - RunOptions.__optional_keys__:
+        raise BadDataError(f"a run has no option {name!r}; it has: {', '.join(RunOptions.__annotations__)}")
+    terms = Terms(options.get("out"), _fences(options.get("after", ())))
+    terms.priority = member(Priority, options.get("priority", Priority.MEDIUM))
+    timeout, deadline = (
+        _seconds(options.get("timeout"), "timeout"),
+        _seconds(options.get("deadline"), "deadline"),
+    )
+    if (earliest := min(time.monotonic() + timeout, deadline)) < math.inf:
+        terms.deadline = earliest
+    if (loop_timeout := options.get("loop_timeout")) is not None:
+        terms.loop_timeout = min(_seconds(loop_timeout, "loop_timeout"), MAX_LOOP_TIMEOUT)
+        if terms.loop_timeout < 0:
+            raise BadDataError(f"loop_timeout cannot be negative, as {loop_timeout} is")
+    terms.plain = terms.out is None and not terms.after and terms.deadline is None and loop_timeout is None
+    return terms
+
+
+def member(enum: type[E], value: object) -> E:
+    if not isinstance(value, bool) and isinstance(value, int) and value in list(enum):
+        return enum(value)
+    choices = ", ".join(f"{enum.__name__}.{each.name}" for each in enum)
+    raise BadDataError(f"{value!r} is not one of {choices}")
+
+
+def _seconds(value: object, name: str) -> float:
+    if value is None:
+        return math.inf
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or math.isnan(value):
+        raise BadDataError(f"{name} must be a number of seconds, not {value!r}")
+    return float(value)
+
+
+def _fences(after: object) -> list[Fence]:
+    if isinstance(after, Iterable):
+        fences = [each.fence if isinstance(each, Execution) else each for each in after]
+        if all(isinstance(each, Fence) for each in fences):
+            return fences
+    raise BadDataError("after must be a list of fences or executions, such as after=[ready]")

@@ -1,0 +1,193 @@
+"""The state of one run, which any thread may advance or stop."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+
+from nnsched.core.errors import BadStateError, CancelledError, Error, as_error
+from nnsched.core.fence import Fence, all_of
+from nnsched.core.policy import Priority
+from nnsched.devices.interface import Request
+from nnsched.plan.plan import Fallback
+
+_log = logging.getLogger("nnsched")
+
+
+class Notice:
+    """Logs a failure when the last run that could have shown it is gone, unless somebody saw it."""
+
+    def __init__(self, error: Error) -> None:
+        self.log = weakref.finalize(self, _log.error, "nobody waited for a run that failed: %s", str(error))
+
+    def dismiss(self) -> None:
+        self.log.detach()
+
+
+class RunFence(Fence):
+    """Signalled by its run alone, since it promises that devices have let go of the caller's memory."""
+
+    __slots__ = ("notice", "run")
+
+    def __init__(self, run: "Run") -> None:
+        super().__init__()
+        self.run: Run | None = run
+        self.notice: Notice | None = None
+
+    @property
+    def error(self) -> Error | None:
+        if self._error is not None and self.notice is not None:
+            self.notice.dismiss()
+        return self._error
+
+    def signal(self) -> None:
+        raise BadStateError("an execution signals its own fence; to stop it, call its cancel()")
+
+    def fail(self, error: BaseException) -> None:
+        self.signal()
+
+
+class Run:
+    """Whatever may touch the caller's memory holds the run meanwhile.
+
+    A run that was stopped grants no new holds, and fails its fence when the last one is released.
+    """
+
+    __slots__ = (
+        "_holds",
+        "_lock",
+        "_notices",
+        "_requests",
+        "_upstream",
+        "deadline",
+        "fallbacks",
+        "fence",
+        "loop_timeout",
+        "name",
+        "priority",
+        "stop",
+    )
+
+    def __init__(
+        self,
+        name: str,
+        priority: Priority,
+        deadline: float | None,
+        loop_timeout: float,
+        notices: "weakref.WeakSet[Notice]",
+    ) -> None:
+        self.name, self.priority, self.deadline, self.loop_timeout = name, priority, deadline, loop_timeout
+        self.fence = RunFence(self)
+        self.stop = Fence()
+        self.fallbacks: list[Fallback] = []
+        self._lock = threading.Lock()
+        self._holds = 0
+        self._requests: set[Request] = set()
+        self._upstream: Sequence[RunFence] = ()
+        self._notices = notices
+
+    def hold(self) -> bool:
+        with self._lock:
+            if self.stop.done():
+                return False
+            self._holds += 1
+            return True
+
+    def release(self) -> None:
+        with self._lock:
+            self._holds -= 1
+            if self._holds or not self.stop.done():
+                return
+        self._end(self.stop.error)
+
+    def abort(self, error: Error) -> None:
+        """Stops the run. The first reason is the one that it fails with."""
+        if self.hold():
+            self.stop.settle(error)
+            self.release()
+
+    def finish(self, outcome: Fence) -> None:
+        if outcome.error is None:
+            self._end(None)
+        else:
+            self.abort(outcome.error)
+
+    def _end(self, error: Error | None) -> None:
+        fence = self.fence
+        with self._lock:
+            if fence.run is None:
+                return
+            fence.run, self._upstream = None, ()
+        if error is not None and fence.notice is None and not isinstance(error, CancelledError):
+            fence.notice = Notice(error)
+            self._notices.add(fence.notice)
+        fence.settle(error)
+
+    def then(self, waits: Sequence[Fence], action: Callable[[], object], done: Fence) -> None:
+        """Acts under a hold once the fences have succeeded. On any failure it fails `done` instead."""
+        if waits:
+            ready = waits[0] if len(waits) == 1 else all_of(waits)
+            ready.add_callback(
+                lambda _: done.settle(ready.error) if ready.error else self.then((), action, done)
+            )
+        elif not self.hold():
+            done.settle(self.stop.error)
+        else:
+            try:
+                action()
+            except Exception as failure:
+                self.fail(as_error(failure).within(self.name), done)
+            finally:
+                self.release()
+
+    def fail(self, error: Error, done: Fence) -> None:
+        self.abort(error)
+        done.settle(error)
+
+    def depend_on(self, fences: Sequence[Fence]) -> Fence:
+        """A fence that succeeds when all of these have, and fails if the run is stopped first."""
+        self._upstream = upstream = [fence for fence in fences if isinstance(fence, RunFence)]
+        self._promote_upstream()
+        gate, joined = Fence(), all_of(fences)
+
+        def arrive(_: Fence) -> None:
+            if (error := joined.error) is not None and not self.stop.done():
+                self.fence.notice = next((each.notice for each in upstream if each._error is error), None)
+                self.abort(_caused_by(error, self.name))
+            gate.settle(error and self.stop.error)
+
+        joined.add_callback(arrive)
+        self.stop.add_callback(lambda stop: joined.settle(stop.error))
+        return gate
+
+    def track(self, request: Request) -> None:
+        """Keeps the request's priority in step with the run's."""
+        with self._lock:
+            self._requests.add(request)
+            request.priority = self.priority
+
+    def untrack(self, request: Request) -> None:
+        with self._lock:
+            self._requests.discard(request)
+
+    def _promote_upstream(self) -> None:
+        pending = list(self._upstream)
+        while pending:
+            if (run := pending.pop().run) is None:
+                continue
+            with run._lock:
+                if run.priority >= self.priority:
+                    continue
+                run.priority, requests = self.priority, list(run._requests)
+                pending += run._upstream
+            for request in requests:
+                request.promote(self.priority)
+
+
+def _caused_by(error: Error, name: str) -> Error:
+    """The cause is the first failure, however long the chain of runs through which it came."""
+    cause = error.__cause__ if type(error) in (Error, CancelledError) and error.__cause__ else error
+    kind = CancelledError if isinstance(error, CancelledError) else Error
+    failure = kind(f"{name}: something that the run depends on failed: {as_error(cause)}")
+    failure.__cause__ = cause
+    return failure
