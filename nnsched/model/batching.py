@@ -1,0 +1,78 @@
+"""Lets a model take other batch sizes where its converter froze one into a RESHAPE."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nnsched.core.errors import BadDataError
+from nnsched.graph.graph import FromTensor, Graph, Operation
+from nnsched.graph.types import Extents, is_known
+from nnsched.ops.inference import with_shapes
+
+
+def with_free_batch(graph: Graph, open_axes: Sequence[frozenset[int]]) -> Graph:
+    """The graph with -1 as the leading extent of each RESHAPE of its data, or else the graph as it is.
+
+    For the stored shapes the two are the same. The change is kept only if a trial with twice the
+    batch shows that the samples stay apart, since an error is better than a wrong result.
+    `open_axes` gives the axes of each input that the file itself leaves open.
+    """
+    shapes = [type_.shape for type_ in graph.types(graph.inputs)]
+    known = [shape for shape in shapes if is_known(shape)]
+    batch = next((shape[0] for shape in known if shape), 0)
+    if not batch or len(known) < len(shapes):
+        return graph
+    batched = {index for index, shape in zip(graph.inputs, known, strict=True) if shape[:1] == (batch,)}
+    doubled = [_doubled(shape, 0) if shape[:1] == (batch,) else shape for shape in known]
+    only_batch_varies = all(axes <= {0} for axes in open_axes)
+    operations = []
+    for operation in graph.operations:
+        if not batched.isdisjoint(operation.inputs) and operation.kind not in ("SHAPE", "RANK"):
+            batched.update(operation.outputs)
+            operation = _freed(graph, operation, only_batch_varies)
+        operations.append(operation)
+    if all(new is old for new, old in zip(operations, graph.operations, strict=True)):
+        return graph
+    freed = replace(graph, operations=tuple(operations))
+    try:
+        trial = with_shapes(freed, doubled)
+    except BadDataError:
+        return graph
+    using = (operation for operation in operations if operation.outputs[0] in batched)
+    return freed if all(_keeps_apart(freed, trial, each, batched, batch) for each in using) else graph
+
+
+def _doubled(shape: Extents, axis: int) -> Extents:
+    return (*shape[:axis], 2 * shape[axis], *shape[axis + 1 :])
+
+
+def _freed(graph: Graph, operation: Operation, only_batch_varies: bool) -> Operation:
+    if operation.kind != "RESHAPE" or isinstance(target := operation.attrs["shape"], FromTensor):
+        return operation
+    shape = graph.tensors[operation.outputs[0]].type.shape
+    if not is_known(shape) or not shape or 0 in shape or target[0] == -1:
+        return operation
+    if -1 in target and not only_batch_varies:
+        return operation
+    return replace(operation, attrs={"shape": (-1, *shape[1:])})
+
+
+def _keeps_apart(graph: Graph, trial: Graph, operation: Operation, batched: set[int], batch: int) -> bool:
+    """Whether each operand still holds the samples one after another, along one axis that is left alone."""
+    axes = {}
+    for index in batched.intersection((*operation.inputs, *operation.outputs)):
+        before, after = graph.tensors[index].type.shape, trial.tensors[index].type.shape
+        if not is_known(before):
+            return False
+        grown = [axis for axis in range(len(before)) if _doubled(before, axis) == after]
+        if not grown or (operation.kind == "RESHAPE" and grown != [0]):
+            return False
+        axes[index] = grown[0], len(before)
+    if operation.kind in ("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"):
+        return True
+    named = operation.attrs.get("axes", (operation.attrs.get("axis"),))
+    if operation.subgraphs or isinstance(named, FromTensor):
+        return False
+    if operation.kind in ("EXPAND_DIMS", "PACK") or operation.inputs[0] not in axes:
+        return True
+    axis, rank = axes[operation.inputs[0]]
+    return axis not in named and axis - rank not in named

@@ -1,0 +1,44 @@
+"""Finds the subgraphs that a run can reach, and refuses too many of them before any is converted."""
+
+from dataclasses import dataclass
+
+from nnsched.core.errors import concerning, require
+from nnsched.graph.limits import MAX_NESTING, MAX_OPERATIONS
+from nnsched.model.tflite.control import CALLED_SUBGRAPHS
+from nnsched.model.tflite.reader import File, in_range
+
+
+@dataclass(frozen=True, slots=True)
+class _Extent:
+    operators: int
+    nesting: int
+
+
+def reachable_subgraphs(file: File, entry: int) -> list[int]:
+    extents: dict[int, _Extent] = {}
+
+    def measure(number: int, callers: tuple[int, ...]) -> _Extent:
+        require(number not in callers, f"subgraph {number} calls itself")
+        require(len(callers) <= MAX_NESTING, _TOO_DEEP)
+        if number not in extents:
+            operators, called = file.subgraphs[number].operators, []
+            for operator in operators:
+                for option in CALLED_SUBGRAPHS.get(operator.origin.name, ()):
+                    with concerning(operator.origin):
+                        callee = in_range(operator.options.get(option, 0), len(file.subgraphs), "subgraph")
+                        called.append(measure(callee, (*callers, number)))
+            extents[number] = _Extent(
+                len(operators) + sum(each.operators for each in called),
+                max((each.nesting + 1 for each in called), default=0),
+            )
+        return extents[number]
+
+    whole = measure(entry, ())
+    require(whole.nesting <= MAX_NESTING, _TOO_DEEP)
+    require(
+        whole.operators <= MAX_OPERATIONS, f"the model is above the limit of {MAX_OPERATIONS:,} operations"
+    )
+    return sorted(extents)
+
+
+_TOO_DEEP = f"IF and WHILE are nested beyond the limit of {MAX_NESTING}"
