@@ -18,6 +18,7 @@ from nnsched.devices.cpu import CpuDevice
 from nnsched.devices.interface import DeviceType, PreparedStep, PrepareOptions, Request, Slot
 from nnsched.graph.graph import Graph, Operation
 from nnsched.graph.types import Array, Kind, Shape
+from nnsched.memory.packing import pack_multi_axis
 from nnsched.memory.preference import device_preference
 from nnsched.ops.calls import feature_level, work
 from nnsched.ops.inference import with_shapes
@@ -62,7 +63,7 @@ class SimulatedDevice(BlockingDevice):
                 raise Error(f"{self.name} cannot run {operation.origin}: {reason}")
         if self.feature_level < FeatureLevel.HIDL_1_1:
             options = replace(options, preference=ExecutionPreference.FAST_SINGLE_ANSWER)
-        return _Step(self, graph, self._cpu.prepare(graph, options))
+        return _Step(self, graph, self._cpu.prepare(graph, replace(options, packing=pack_multi_axis)))
 
     def _refusal(self, graph: Graph, operation: Operation) -> str | None:
         level, needed, listed = self.feature_level, feature_level(graph, operation), self.profile.operations
