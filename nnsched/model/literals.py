@@ -12,7 +12,7 @@ from nnsched.core.errors import BadDataError, require
 from nnsched.graph.quantization import quantize
 from nnsched.graph.structure import check_type
 from nnsched.graph.types import Array, ChannelScales, Kind, Shape, TensorType
-from nnsched.ops.numeric import Activation
+from nnsched.ops.recurrence import CellActivation
 from nnsched.ops.signature import Param
 from nnsched.ops.windows import Padding
 
@@ -22,7 +22,7 @@ KindLike = Kind | DTypeLike
 _LABELS = {kind.label: kind for kind in Kind}
 _PLAIN = {kind.dtype: kind for kind in Kind if not kind.is_quantized}
 _QUANTIZED = {kind.dtype: kind for kind in (Kind.QUINT8, Kind.QINT8, Kind.QSYMM16, Kind.QUINT16)}
-_CHOICES: Mapping[str, type[IntEnum]] = {"padding": Padding, "activation": Activation}
+_CHOICES: Mapping[str, type[IntEnum]] = {"padding": Padding, "activation": CellActivation}
 
 
 def kind_from(dtype: KindLike, *, scaled: bool) -> Kind:
