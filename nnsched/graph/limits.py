@@ -3,7 +3,8 @@
 MAX_RANK = 8
 MAX_TENSOR_BYTES = 2**31 - 1
 MAX_OPERATIONS = 200_000
-"""A subgraph counts once for each use."""
+MAX_TENSORS = 1_000_000
+"""For both of these, a subgraph counts once for each use."""
 MAX_NESTING = 16
 MAX_CONSTANT_GROWTH = 32
 SPARE_CONSTANT_BYTES = 2**26

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnsched.core.errors import BadDataError, concerning, require
 from nnsched.graph.graph import Graph, Operation
-from nnsched.graph.limits import MAX_NESTING, MAX_OPERATIONS, MAX_RANK, MAX_TENSOR_BYTES
+from nnsched.graph.limits import MAX_NESTING, MAX_OPERATIONS, MAX_RANK, MAX_TENSOR_BYTES, MAX_TENSORS
 from nnsched.graph.types import Kind, TensorType
 
 _SYMMETRIC = (Kind.QSYMM8, Kind.QSYMM16, Kind.QCHANNEL8)
@@ -71,12 +71,13 @@ def in_run_order(operations: Sequence[Operation]) -> tuple[Operation, ...]:
 
 def check_extent(graph: Graph) -> None:
     """Refuses a graph that is too deep or too large once its subgraphs are counted."""
-    count, pending = 0, [(graph, 0)]
+    count, tensors, pending = 0, 0, [(graph, 0)]
     while pending:
         current, depth = pending.pop()
-        count += len(current.operations)
+        count, tensors = count + len(current.operations), tensors + len(current.tensors)
         require(depth <= MAX_NESTING, f"IF and WHILE are nested beyond the limit of {MAX_NESTING}")
         require(count <= MAX_OPERATIONS, f"the model is above the limit of {MAX_OPERATIONS:,} operations")
+        require(tensors <= MAX_TENSORS, f"the model is above the limit of {MAX_TENSORS:,} tensors")
         pending += [(sub, depth + 1) for operation in current.operations for sub in operation.subgraphs]
 
 

@@ -44,6 +44,9 @@ class Kind(Enum):
         return self.label
 
 
+NNAPI_KINDS = frozenset(kind for kind in Kind if kind.is_float or kind.is_quantized) | {Kind.INT32, Kind.BOOL}
+
+
 @dataclass(frozen=True, slots=True)
 class ChannelScales:
     """One scale for each index along `axis`."""

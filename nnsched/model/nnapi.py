@@ -9,7 +9,7 @@ import numpy as np
 from nnsched.core.errors import BadDataError, concerning, require
 from nnsched.graph.graph import FromTensor, Graph, Operation, Origin, Tensor
 from nnsched.graph.structure import check_size, in_run_order
-from nnsched.graph.types import ChannelScales, Kind, TensorType
+from nnsched.graph.types import ChannelScales, Kind, TensorType, are_compatible
 from nnsched.ops.calls import attribute_value, feature_level
 from nnsched.ops.inference import checked
 from nnsched.ops.registry import signature_of
@@ -77,12 +77,29 @@ def graph_from_nnapi(
         with concerning(origin):
             decoded.append(_decode(operation, origin, operands, tensors))
     graph = checked(Graph(tuple(tensors), in_run_order(decoded), tuple(inputs), tuple(outputs)))
+    for index in (*inputs, *outputs):
+        operand = operands[index]
+        free = operand.value is None and not operand.omitted and operand.type != "MODEL"
+        require(free, f"operand {index} is constant, omitted or a model, so it cannot be an input or output")
     for each in graph.operations:
-        require(feature_level(graph, each), f"{each.origin}: NNAPI does not allow these types or ranks")
+        with concerning(each.origin):
+            require(feature_level(graph, each), "NNAPI does not allow these types, ranks or arguments")
+            _check_subgraph_shapes(graph, each)
     return replace(graph, relaxed=relaxed)
 
 
+def _check_subgraph_shapes(graph: Graph, operation: Operation) -> None:
+    """In NNAPI a subgraph accepts only the shapes that it declares."""
+    for subgraph in operation.subgraphs:
+        passed = graph.types(operation.reads[len(operation.reads) - len(subgraph.inputs) :])
+        for given, own in zip(passed, subgraph.types(subgraph.inputs), strict=True):
+            require(are_compatible(given.shape, own.shape), f"a subgraph that takes {own} is given {given}")
+
+
 def tensor_type(operand: Operand) -> TensorType:
+    if (operand.scale, operand.zero_point) != (0, 0):
+        scaled = operand.type == "TENSOR_INT32" or ("QUANT" in operand.type and operand.channels is None)
+        require(scaled, f"{operand.type} cannot have a scale or a zero point")
     if operand.type in SCALAR_KINDS:
         require(not operand.dimensions, f"a scalar of type {operand.type} cannot have dimensions")
         return TensorType(SCALAR_KINDS[operand.type], ())
@@ -121,6 +138,7 @@ def _decode(
         raise BadDataError(f"NNAPI has no form of it that takes ({', '.join(each.type for each in given)})")
     for index in operation.outputs:
         require(_is_data(signature, "output", operands[index]), f"an output cannot be {operands[index].type}")
+        require(not operands[index].omitted, f"operand {index} is omitted, so it cannot be written")
     inputs: dict[str, list[int | None]] = {name: [] for name in signature.input_names}
     attrs: dict[str, Any] = {}
     for name, index, operand in zip(names, operation.inputs, given, strict=True):

@@ -1,14 +1,16 @@
 """Holds one operation against its signature: checks, feature level, output types and cost."""
 
 import numbers
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nnsched.core.errors import BadDataError, require
 from nnsched.core.levels import L1, L2, L3, FeatureLevel
 from nnsched.graph.graph import FromTensor, Graph, Operation
+from nnsched.graph.limits import MAX_RANK
 from nnsched.graph.structure import check_size
-from nnsched.graph.types import Array, Kind, TensorType
+from nnsched.graph.types import NNAPI_KINDS, Array, Kind, TensorType
 from nnsched.ops.registry import signature_of
 from nnsched.ops.signature import Call, Form, Param, Signature, Types
 
@@ -36,6 +38,19 @@ def attribute_value(signature: Signature, name: str, array: Array) -> Any:
         return _nested_tuple(array.tolist() if array.ndim else [array.item()])
     require(array.size == 1, f"{name} must be one value, not {array.size}")
     return bool(array.item()) if param is Param.BOOL else array.item()
+
+
+def with_known_attributes(
+    signature: Signature, attrs: Mapping[str, Any], values: Mapping[int, Array | None]
+) -> dict[str, Any]:
+    """Fills in those that come from these tensors. One whose tensor is omitted is left to its default."""
+    known = {}
+    for name, value in attrs.items():
+        if not isinstance(value, FromTensor) or value.index not in values:
+            known[name] = value
+        elif (array := values[value.index]) is not None:
+            known[name] = attribute_value(signature, name, array)
+    return known
 
 
 def _nested_tuple(values: list[Any]) -> tuple[Any, ...]:
@@ -79,8 +94,19 @@ def _check_operands(signature: Signature, call: Call) -> None:
         if name not in call.attrs:
             raise BadDataError(f"it needs {name}")
         value = call.attrs[name]
-        if value is not attr.default and not isinstance(value, FromTensor) and not _holds(attr.param, value):
-            raise BadDataError(f"{name} must be {attr.param.value}, not {value!r}")
+        deferred = isinstance(value, FromTensor) and attr.param is not Param.GRAPH
+        if value is not attr.default and not deferred and not _holds(attr.param, value):
+            raise BadDataError(f"{name} must be {attr.param.value}, not {reprlib.repr(value)}")
+
+
+def check_parameters(graph: Graph, operation: Operation) -> None:
+    """Whether the tensors that supply attributes at run time can hold them."""
+    for name, value in operation.attrs.items():
+        if isinstance(value, FromTensor):
+            param, type_ = signature_of(operation.kind).attrs[name].param, graph.tensors[value.index].type
+            whole = param in (Param.FLOAT, Param.NUMBER) or not type_.kind.is_float
+            single = param is Param.INTS or not type_.is_static or type_.size == 1
+            require(whole and single, f"{name} must be {param.value}, but comes from {type_}")
 
 
 def _holds(param: Param, value: object) -> bool:
@@ -127,16 +153,16 @@ def feature_level(graph: Graph, operation: Operation) -> FeatureLevel | None:
     """The lowest level that expresses a checked operation, or None if NNAPI cannot."""
     signature, call = signature_of(operation.kind), call_of(graph, operation)
     row = matching_types(signature, call)
-    ranks = [type_.rank for type_ in (*call.inputs, *call.outputs) if type_]
-    if row is None or (
-        signature.nnapi_max_rank and any((rank or 0) > signature.nnapi_max_rank for rank in ranks)
-    ):
+    shapes = [type_.shape for type_ in (*call.inputs, *call.outputs) if type_]
+    if row is None or any(len(shape or ()) > (signature.nnapi_max_rank or MAX_RANK) for shape in shapes):
+        return None
+    if any(type_.kind not in NNAPI_KINDS for type_ in graph.types(operation.parameters)):
         return None
     levels = [
         row.level,
         min((form.level for form in signature.forms if _expresses(signature, form, call)), default=None),
         signature.level(call),
-        L3 if None in ranks else L1,
+        L3 if any(shape is None or 0 in shape for shape in shapes) else L1,
         L2 if graph.relaxed else L1,
         *(feature_level(sub, inner) for sub in operation.subgraphs for inner in sub.operations),
     ]

@@ -1,39 +1,63 @@
 """Carries shapes and known values forward through a graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from nnsched.core.errors import BadDataError, concerning
-from nnsched.graph.graph import FromTensor, Graph, Operation, Tensor
+from nnsched.graph.graph import Graph, Operation, Tensor
 from nnsched.graph.structure import check_extent, check_size, check_structure
 from nnsched.graph.types import Array, Shape, TensorType, are_compatible, format_shape, merge_shapes
-from nnsched.ops.calls import attribute_value, call_of, check_call, is_concrete, make_call, output_types
+from nnsched.ops.calls import (
+    call_of,
+    check_call,
+    check_parameters,
+    is_concrete,
+    make_call,
+    output_types,
+    with_known_attributes,
+)
 from nnsched.ops.reference import run_operation
 from nnsched.ops.registry import signature_of
-from nnsched.ops.signature import Call
 
 _SMALL = 4096
 """Elements. Shape arithmetic stays below this, and is worth doing just to learn a shape."""
+_GROWTH = 8
+"""Larger results are folded until they add up to this many times the graph's own constants."""
 
 
 def checked(graph: Graph) -> Graph:
     """Validates a graph and its subgraphs, and fills in the shapes that follow from its inputs'."""
     check_extent(graph)
-    return _checked(graph)
+    return _innermost_first(_checked, graph)
 
 
 def _checked(graph: Graph) -> Graph:
     check_structure(graph)
-    operations = []
     for operation in graph.operations:
         with concerning(operation.origin):
-            inner = {name: _checked(sub) for name, sub in operation.attrs.items() if isinstance(sub, Graph)}
-            operations.append(replace(operation, attrs={**operation.attrs, **inner}) if inner else operation)
-            check_call(signature_of(operation.kind), call_of(graph, operations[-1]))
-    graph = replace(graph, operations=tuple(operations))
+            check_call(signature_of(operation.kind), call_of(graph, operation))
+            check_parameters(graph, operation)
     return _retyped(graph, _propagate(graph, None).types)
+
+
+def _innermost_first(rewrite: Callable[[Graph], Graph], graph: Graph) -> Graph:
+    """Rewrites the subgraphs and then the graph. A subgraph with several uses stays one object."""
+    done: dict[Graph, Graph] = {}
+
+    def visit(graph: Graph) -> Graph:
+        if graph not in done:
+            operations = tuple(visit_subgraphs(each) if each.subgraphs else each for each in graph.operations)
+            done[graph] = rewrite(replace(graph, operations=operations))
+        return done[graph]
+
+    def visit_subgraphs(operation: Operation) -> Operation:
+        with concerning(operation.origin):
+            inner = {name: visit(sub) for name, sub in operation.attrs.items() if isinstance(sub, Graph)}
+        return replace(operation, attrs={**operation.attrs, **inner})
+
+    return visit(graph)
 
 
 def with_shapes(graph: Graph, shapes: Sequence[Shape]) -> Graph:
@@ -53,15 +77,21 @@ def specialised(graph: Graph, shapes: Sequence[Shape], values: Mapping[int, Arra
 
 
 def fold_constants(graph: Graph) -> Graph:
-    """Computes what depends on no input, not even on its shape."""
-    return _folded(graph, _propagate(graph, None, fold=True, trust_shapes=False)).pruned()
+    """Computes what depends on no input, not even on its shape, in the graph and in its subgraphs."""
+
+    def fold(graph: Graph) -> Graph:
+        return _folded(graph, _propagate(graph, None, fold=True, trust_shapes=False)).pruned()
+
+    return _innermost_first(fold, graph)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Facts:
     types: list[TensorType]
     values: dict[int, Array | None]
     unfolded: list[Operation]
+    allowance: int
+    """How many more elements may be folded into tensors that are not small."""
 
 
 def _propagate(
@@ -75,7 +105,8 @@ def _propagate(
     """Without `shapes`, the graph's own are kept, and must agree with those inferred."""
     types = [tensor.type for tensor in graph.tensors]
     values = {at: tensor.value for at, tensor in enumerate(graph.tensors) if tensor.value is not None}
-    facts = _Facts(types, {**values, **(given or {})}, [])
+    allowance = _GROWTH * sum(value.size for value in values.values()) if fold else 0
+    facts = _Facts(types, {**values, **(given or {})}, [], allowance)
     for index, shape in zip(graph.inputs, shapes or (), strict=False):
         types[index] = types[index].with_shape(shape)
         with concerning(graph.describe(index)):
@@ -97,10 +128,8 @@ def _propagate(
         known = facts.values
         if concrete and signature.reads_only_shapes and trust_shapes:
             known = {at: np.broadcast_to(False, types[at].extents) for at in operation.reads}
-        if concrete and _is_foldable(operation, known, Call(call.inputs, tuple(outputs), {}), fold):
-            results = run_operation(graph, operation, known)
-            for index, result in zip(operation.outputs, results, strict=True):
-                facts.values[index], types[index] = result, types[index].with_shape(result.shape)
+        if concrete and _is_foldable(operation, known, facts):
+            _fold(graph, operation, known, facts)
         else:
             facts.unfolded.append(operation)
     return facts
@@ -111,14 +140,10 @@ def _resolved(operation: Operation, values: Mapping[int, Array | None]) -> Opera
     omitted = {index for index in operation.reads if index in values and values[index] is None}
     if not omitted and not any(index in values for index in operation.parameters):
         return operation
-    signature, attrs = signature_of(operation.kind), {}
-    for name, value in operation.attrs.items():
-        if not isinstance(value, FromTensor) or value.index not in values:
-            attrs[name] = value
-        elif (array := values[value.index]) is not None:
-            attrs[name] = attribute_value(signature, name, array)
     return replace(
-        operation, inputs=tuple(None if i in omitted else i for i in operation.inputs), attrs=attrs
+        operation,
+        inputs=tuple(None if index in omitted else index for index in operation.inputs),
+        attrs=with_known_attributes(signature_of(operation.kind), operation.attrs, values),
     )
 
 
@@ -130,13 +155,24 @@ def _merged(graph: Graph, index: int, inferred: TensorType) -> TensorType:
     return inferred.with_shape(merge_shapes(declared, inferred.shape))
 
 
-def _is_foldable(operation: Operation, known: Mapping[int, object], call: Call, any_size: bool) -> bool:
+def _is_foldable(operation: Operation, known: Mapping[int, object], facts: _Facts) -> bool:
     if operation.subgraphs or not all(index in known for index in operation.reads):
         return False
-    read = 0 if signature_of(operation.kind).reads_only_shapes else sum(t.size for t in call.inputs if t)
-    written = sum(type_.size for type_ in call.outputs if type_.is_static)
+    reads = () if signature_of(operation.kind).reads_only_shapes else operation.reads
+    read, written = (
+        sum(facts.types[index].size for index in indices if facts.types[index].is_static)
+        for indices in (reads, operation.outputs)
+    )
     # A small constant must not swell into a large one that stays in memory for good.
-    return written <= max(read, _SMALL) and (any_size or read <= _SMALL)
+    return max(read, written) <= _SMALL or written <= read <= facts.allowance
+
+
+def _fold(graph: Graph, operation: Operation, known: Mapping[int, Array | None], facts: _Facts) -> None:
+    for index, result in zip(operation.outputs, run_operation(graph, operation, known), strict=True):
+        value = np.array(result, order="C")  # A view could be of an array that the caller goes on to change.
+        value.flags.writeable = False
+        facts.values[index], facts.types[index] = value, facts.types[index].with_shape(value.shape)
+        facts.allowance -= value.size if value.size > _SMALL else 0
 
 
 def _retyped(graph: Graph, types: Sequence[TensorType]) -> Graph:

@@ -16,7 +16,6 @@ Levels = Mapping[Kind, FeatureLevel]
 MOVABLE = tuple(kind for kind in Kind if kind is not QC8)
 """Per-channel scales would have to move with their axis."""
 INDEX_KINDS = (I32, I64)
-NNAPI_KINDS = frozenset(kind for kind in Kind if kind.is_float or kind.is_quantized) | {I32, Kind.BOOL}
 
 
 def since(level: FeatureLevel, *, int32: FeatureLevel | None = None) -> Levels:

@@ -6,9 +6,9 @@ import numpy as np
 
 from nnsched.core.errors import BadDataError, concerning
 from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT
-from nnsched.graph.graph import FromTensor, Graph, Operation
+from nnsched.graph.graph import Graph, Operation
 from nnsched.graph.types import Array, are_compatible
-from nnsched.ops.calls import attribute_value, check_call, make_call, output_types
+from nnsched.ops.calls import check_call, make_call, output_types, with_known_attributes
 from nnsched.ops.registry import signature_of
 from nnsched.ops.signature import Call, Environment
 
@@ -34,10 +34,9 @@ def run_operation(
         for index, array in zip(operation.inputs, arrays, strict=True)
     ]
     with concerning(operation.origin):
-        attrs = {name: value for name, value in operation.attrs.items() if not isinstance(value, FromTensor)}
-        for name, value in operation.attrs.items():
-            if isinstance(value, FromTensor) and (array := read(value.index)) is not None:
-                attrs[name] = attribute_value(signature, name, array)
+        attrs = with_known_attributes(
+            signature, operation.attrs, {at: read(at) for at in operation.parameters}
+        )
         call = make_call(signature, types, graph.types(operation.outputs), attrs)
         if operation.parameters or None in types:
             check_call(signature, call)
@@ -53,9 +52,9 @@ def _as_declared(call: Call, results: list[object]) -> list[Array]:
         arrays = [
             np.asarray(result, type_.dtype) for result, type_ in zip(results, call.outputs, strict=True)
         ]
-    assert all(
-        are_compatible(array.shape, type_.shape) for array, type_ in zip(arrays, call.outputs, strict=True)
-    )
+    for array, type_ in zip(arrays, call.outputs, strict=True):
+        if not are_compatible(array.shape, type_.shape):  # A subgraph can declare one shape and give another.
+            raise BadDataError(f"it gave the shape {list(array.shape)} to an output of {type_}")
     return arrays
 
 

@@ -145,5 +145,11 @@ class Signature:
     def defaults(self) -> Mapping[str, Any]:
         return {name: attr.default for name, attr in self.attrs.items() if attr.default is not REQUIRED}
 
+    @cached_property
+    def introduced(self) -> FeatureLevel | None:
+        """The first level with any use of the operation."""
+        levels = [row.level for row in self.types if row.level]
+        return max(min(levels), min(form.level for form in self.forms)) if self.forms else None
+
     def input_name(self, position: int) -> str:
         return self.input_names[min(position, len(self.input_names) - 1)]

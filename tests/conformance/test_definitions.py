@@ -1,5 +1,6 @@
 """The signatures and numpy definitions against Android's cases, with no runtime in between."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from nnsched.ops.calls import feature_level
 from nnsched.ops.reference import run_graph
 from nnsched.ops.registry import signatures
 from tests.conformance.cases import (
+    all_cases,
     cases_ending_in,
     check_each,
     check_outputs,
@@ -16,8 +18,19 @@ from tests.conformance.cases import (
     inputs_of,
     variations,
 )
+from tests.data import data_path
 
 NNAPI_KINDS = sorted(name for name, signature in signatures().items() if signature.forms)
+
+
+def test_the_operations_with_forms_are_those_of_nnapi_from_their_levels():
+    introduced = json.loads(data_path("nnapi-cases", "codes.json").read_text())["operations_introduced"]
+    assert len(introduced) == 106
+    assert {kind: signatures()[kind].introduced.ordinal for kind in NNAPI_KINDS} == introduced
+
+
+def test_every_case_is_reached():
+    assert sum(len(cases_ending_in(kind)) for kind in NNAPI_KINDS) == len(all_cases()) == 6958
 
 
 @pytest.mark.parametrize("kind", NNAPI_KINDS)

@@ -4,9 +4,9 @@ import time
 from collections.abc import Sequence
 
 from nnsched.core.errors import BadDataError, DeadlineError, require
-from nnsched.core.levels import L4
+from nnsched.core.levels import L4, FeatureLevel
 from nnsched.graph.graph import Graph
-from nnsched.graph.types import Array, Kind, Shape, TensorType
+from nnsched.graph.types import NNAPI_KINDS, Array, Kind, Shape, TensorType
 from nnsched.ops.calls import work
 from nnsched.ops.inference import with_shapes
 from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Types
@@ -38,6 +38,10 @@ def _common_shape(first: Shape, second: Shape) -> Shape:
     if first is None or second is None or len(first) != len(second):
         return None
     return tuple(a if a == b else None for a, b in zip(first, second, strict=True))
+
+
+def _level(call: Call) -> FeatureLevel | None:
+    return L4 if all(type_ and type_.kind in NNAPI_KINDS for type_ in (*call.inputs, *call.outputs)) else None
 
 
 def _total_work(graph: Graph) -> int:
@@ -112,6 +116,7 @@ SIGNATURES = (
         forms=[Form("condition then_branch else_branch values", L4)],
         nnapi_max_rank=None,
         check=_check_if,
+        level=_level,
         shapes=_if_shapes,
         reference=_if,
         work=lambda call: (_total_work(call["then_branch"]) + _total_work(call["else_branch"])) // 2,
@@ -125,6 +130,7 @@ SIGNATURES = (
         forms=[Form("condition body values", L4)],
         nnapi_max_rank=None,
         check=_check_while,
+        level=_level,
         shapes=_while_shapes,
         reference=_while,
         work=lambda call: _TYPICAL_ITERATIONS * (_total_work(call["condition"]) + _total_work(call["body"])),

@@ -6,10 +6,9 @@ import numpy as np
 
 from nnsched.core.errors import require
 from nnsched.core.levels import L4
-from nnsched.graph.types import Array, Extents, Kind
+from nnsched.graph.types import NNAPI_KINDS, Array, Extents, Kind
 from nnsched.ops.movement import (
     INDEX_KINDS,
-    NNAPI_KINDS,
     check_quantization_kept,
     check_single,
     indexed_types,

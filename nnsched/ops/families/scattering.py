@@ -3,7 +3,6 @@
 import numpy as np
 
 from nnsched.core.errors import require
-from nnsched.graph.structure import check_size
 from nnsched.graph.types import Array, Extents, Shape
 from nnsched.ops.families.gathering import addressed_shape, coordinates
 from nnsched.ops.movement import check_quantization_kept, check_single, indexed_types, vector
@@ -50,12 +49,10 @@ def _segment_shapes(call: Call) -> list[Shape]:
 
 
 def _segment_sum(call: Call, data: Array, segment_ids: Array) -> Array:
-    ascending = np.all(segment_ids >= 0) and np.all(segment_ids[:-1] <= segment_ids[1:])
-    require(ascending, "segment_ids must be in ascending order, and not negative")
-    shape = int(segment_ids.max(initial=-1)) + 1, *data.shape[1:]
-    check_size(call.output.with_shape(shape))
+    gapless = not segment_ids[:1].any() and np.isin(np.diff(segment_ids), (0, 1)).all()
+    require(gapless, "segment_ids must start at 0, and rise by at most 1 from row to row")
     values = real(data, call.input())
-    sums = np.zeros(shape, values.dtype)
+    sums = np.zeros((segment_ids.max(initial=-1) + 1, *data.shape[1:]), values.dtype)
     np.add.at(sums, segment_ids, values)
     return sums
 
