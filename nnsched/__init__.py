@@ -12,6 +12,7 @@ from nnsched.core.fence import Fence
 from nnsched.core.policy import ExecutionPreference, Priority
 from nnsched.memory.preference import MemoryPreference
 from nnsched.model.builder import ModelBuilder
+from nnsched.model.load import load
 from nnsched.model.model import Model
 from nnsched.runtime.execution import Execution
 from nnsched.runtime.net import Burst, Net
@@ -37,4 +38,5 @@ __all__ = [
     "ResultCode",
     "Runtime",
     "TensorInfo",
+    "load",
 ]

@@ -11,6 +11,7 @@ from nnsched.core.fence import Fence
 from nnsched.core.policy import ExecutionPreference
 from nnsched.devices.cpu import CpuDevice
 from nnsched.devices.interface import Device
+from nnsched.model.load import load
 from nnsched.model.model import Model
 from nnsched.ops.inference import with_shapes
 from nnsched.plan.cost import in_canonical_order
@@ -124,8 +125,7 @@ class Runtime:
     def _compile(
         self, source: Source, shapes: InputShapes | None, options: CompileOptions, job: Job[Any]
     ) -> Launcher:
-        assert isinstance(source, Model)
-        model = source
+        model = source if isinstance(source, Model) else load(source)
         with concerning(model.name):
             graph = model.graph if shapes is None else with_shapes(model.graph, compile_shapes(model, shapes))
             plan, prepared = compile_graph(model.name, graph, options, job)
