@@ -59,9 +59,13 @@ def _subscript(call: Call) -> tuple[slice | int | EllipsisType | None, ...]:
             index = start or 0
             require(-extent <= index < extent, f"index {index} is out of range for an extent of {extent}")
             items.append(index)
+        elif at in marked["end_mask"]:
+            items.append(slice(start, None, stride))
+        elif call["offset"]:
+            first = slice(start, None, stride).indices(extent)[0]
+            items.append(slice(start, first + end if first + end >= 0 else -extent - 1, stride))
         else:
-            stop = begin + end if call["offset"] else end
-            items.append(slice(start, None if at in marked["end_mask"] else stop, stride))
+            items.append(slice(start, end, stride))
     return tuple(items) if marked["ellipsis_mask"] else (*items, ...)
 
 
