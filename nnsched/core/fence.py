@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from typing import Any
 
-from nnsched.core.errors import BadStateError, DeadlineError, Error, as_error
+from nnsched.core.errors import BadStateError, DeadlineError, Error, as_error, require
 
 _log = logging.getLogger("nnsched")
 
@@ -40,6 +40,7 @@ class Fence:
 
     def fail(self, error: BaseException) -> None:
         """Fails all that depends on this fence, with `error` as the cause."""
+        require(isinstance(error, BaseException), f"a fence fails with an exception, not {error!r}")
         if not self.settle(as_error(error)):
             raise BadStateError("this fence has already been signalled")
 
@@ -77,7 +78,9 @@ class Fence:
 
         self.add_callback(wake)
         try:
-            if not gate.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
+            if not gate.acquire(
+                timeout=-1 if timeout is None else min(max(0, timeout), threading.TIMEOUT_MAX)
+            ):
                 raise DeadlineError(f"the fence was not signalled within {timeout} s")
         finally:
             self.remove_callback(wake)

@@ -62,7 +62,7 @@ class Launcher:
         self.inputs = _described(plan, graph.inputs, input_names)
         self.outputs = _described(plan, graph.outputs, output_names)
         self.initial = Carried([np.require(value, requirements=["C", "A"]) for value in model.state], {})
-        self._inputs = Inputs(self.inputs, accepted_shapes(model))
+        self.checks = Inputs(self.inputs, accepted_shapes(model))
         self._executor = Executor(plan, prepared, spares)
         first = plan.main.stages[0] if len(plan.main.stages) == 1 else None
         whole = isinstance(first, Step) and (first.inputs, first.outputs) == (graph.inputs, graph.outputs)
@@ -95,7 +95,7 @@ class Launcher:
 
     def start(self, values: Sequence[object], options: RunOptions) -> Execution:
         try:
-            terms, arguments = terms_of(options), self._inputs.check(self._inputs.arrange(values, {}))
+            terms, arguments = terms_of(options), self.checks.check(self.checks.arrange(values, {}))
             run, outputs, layout = self._launch([*arguments, *self.initial.state], terms, borrowing=False)
         except Exception as failure:
             raise self._named(failure) from failure.__cause__
@@ -120,9 +120,9 @@ class Launcher:
         """The outputs, if the device computed them on the spot, or else a run and its slots for them."""
         try:
             terms, only = terms_of(options), self._only
-            usual = self._inputs.are_usual(values)
+            usual = self.checks.are_usual(values)
             if not usual:
-                values = self._inputs.check(self._inputs.arrange(values, carried.defaults))
+                values = self.checks.check(self.checks.arrange(values, carried.defaults))
             arguments = [*values, *carried.state]
             if only and terms.plain and not self.admission.closed and (usual or self._are_ready(arguments)):
                 results = only.run_inline(arguments)
@@ -179,7 +179,7 @@ class Launcher:
     def _walk_late(self, run: Run, inputs: list[Slot], outputs: Sequence[Slot], done: Fence) -> None:
         main, shapes = self.plan.main, shapes_of(inputs)
         for at in range(len(self.inputs)):
-            self._inputs.check_shape(at, shapes[at])
+            self.checks.check_shape(at, shapes[at])
             if (array := inputs[at].array) is not None and not _is_contiguous(array):
                 inputs[at] = copy_of(array, self.inputs[at].preference)
         layout = self._executor.layout(shapes)

@@ -85,6 +85,7 @@ class Burst:
             given, taken = outputs[source], inputs[to]
             if (given.dtype, given.type.quantization) != (taken.dtype, taken.type.quantization):
                 raise BadDataError(f"output {given} cannot be carried to input {taken}: their types differ")
+            launcher.checks.check_shape(to, given.shape)
         self._launcher = launcher
         self._carried: Carried | None = Carried(
             launcher.initial.state, {to: _zeros(inputs[to]) for to in self._sources}

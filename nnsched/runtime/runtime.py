@@ -47,8 +47,7 @@ class Runtime:
         self._services, self._background = Services(queue_limit), Background()
         self._lock = threading.Lock()
         self._launchers: set[Launcher] = set()
-        self._closer: threading.Thread | None = None
-        self._closed = Fence()
+        self._closing, self._closed = threading.Lock(), Fence()
         for at, device in enumerate(self.devices):
             try:
                 device.open()
@@ -143,31 +142,30 @@ class Runtime:
 
     async def aclose(self) -> None:
         """Cancels all runs and compilations, and ends all threads. A cancellation waits for that."""
-        closer = self._start_closing()
+        closer = threading.Thread(target=self._wind_down, args=[self._stop()], name="nnsched close")
+        closer.start()
         try:
             await attend(self._closed, lambda _: None)
         finally:
             closer.join()
 
     def close(self) -> None:
-        self._start_closing().join()
+        self._wind_down(self._stop())
+        self._closed.wait_sync()
 
-    def _start_closing(self) -> threading.Thread:
+    def _stop(self) -> list[Launcher]:
         reason = CancelledError("the runtime was closed", BadStateError.code)
         self._background.abandon(reason)
         with self._lock:
             launchers = list(self._launchers)
         for run in [run for launcher in launchers for run in launcher.admission.close()]:
             run.abort(reason.within(run.name))
-        with self._lock:
-            if self._closer is None:
-                self._closer = threading.Thread(
-                    target=self._wind_down, args=[launchers], name="nnsched close"
-                )
-                self._closer.start()
-            return self._closer
+        return launchers
 
     def _wind_down(self, launchers: Sequence[Launcher]) -> None:
+        """Blocks. Only the first call has anything to do."""
+        if not self._closing.acquire(blocking=False):
+            return
         try:
             for launcher in launchers:
                 launcher.freed.wait_sync()
