@@ -1,0 +1,92 @@
+import asyncio
+import threading
+
+import pytest
+import trio
+
+from nnsched import BadStateError, DeadlineError, Error, Fence
+from nnsched.core.fence import all_of
+
+
+def test_it_is_signalled_once():
+    fence = Fence()
+    assert not fence.done()
+    fence.signal()
+    assert fence.done()
+    for again in (fence.signal, lambda: fence.fail(Error("late"))):
+        with pytest.raises(BadStateError):
+            again()
+    assert fence.error is None
+
+
+def test_a_foreign_failure_becomes_the_cause():
+    fence, failure = Fence(), KeyError("camera")
+    fence.fail(failure)
+    with pytest.raises(Error, match="camera") as caught:
+        fence.wait_sync()
+    assert caught.value.__cause__ is failure
+
+
+def test_failing_needs_an_exception():
+    fence = Fence()
+    with pytest.raises(Error, match="exception"):
+        fence.fail("no frame")
+    assert not fence.done()
+
+
+def test_a_blocking_wait_times_out_and_leaves_the_fence_pending():
+    fence = Fence()
+    with pytest.raises(DeadlineError):
+        fence.wait_sync(0)
+    fence.signal()
+    fence.wait_sync(0)
+    fence.wait_sync(float("inf"))
+
+
+def test_a_callback_that_raises_does_not_stop_the_others(caplog):
+    fence, calls = Fence(), []
+    fence.add_callback(lambda _: 1 / 0)
+    fence.add_callback(calls.append)
+    fence.signal()
+    fence.add_callback(calls.append)
+    assert calls == [fence, fence]
+    assert "ZeroDivisionError" in caplog.text
+
+
+def test_all_of_needs_every_success_but_only_one_failure():
+    first, second, third = Fence(), Fence(), Fence()
+    both, either = all_of([first, second, first]), all_of([second, third])
+    first.signal()
+    third.fail(error := Error("broken"))
+    assert (both.done(), either.error) == (False, error)
+    second.signal()
+    assert both.done()
+    assert all_of([]).done()
+
+
+def test_a_failure_runs_down_a_chain_deeper_than_the_stack():
+    first = last = Fence()
+    for _ in range(5000):
+        last = all_of([last])
+    first.fail(error := Error("broken"))
+    assert last.error is error
+
+
+async def test_cancelling_one_awaiter_leaves_the_others():
+    fence = Fence()
+    cancelled, patient = asyncio.create_task(fence.wait()), asyncio.create_task(fence.wait())
+    await asyncio.sleep(0)
+    cancelled.cancel()
+    await asyncio.to_thread(fence.signal)
+    await patient
+    assert cancelled.cancelled()
+
+
+def test_another_thread_wakes_a_trio_task():
+    async def main():
+        threading.Thread(target=fence.fail, args=[Error("broken")]).start()
+        await fence
+
+    fence = Fence()
+    with pytest.raises(Error, match="broken"):
+        trio.run(main)

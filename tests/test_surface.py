@@ -1,0 +1,21 @@
+import subprocess
+import sys
+
+import nnsched
+
+
+def test_exports():
+    assert sorted(nnsched.__all__) == [
+        *("BadDataError", "BadStateError", "Burst", "CancelledError", "DeadlineError", "Error", "Execution"),
+        *("ExecutionPreference", "Fence", "MemoryPreference", "Model", "ModelBuilder", "Net", "Priority"),
+        *("Result", "ResultCode", "Runtime", "TensorInfo", "load"),
+    ]
+    assert all(hasattr(nnsched, name) for name in nnsched.__all__)
+
+
+def test_importing_starts_no_thread_and_loads_nothing_heavy():
+    script = (
+        "import sys, threading, nnsched; "
+        "print(threading.active_count(), *{'anyio', 'numba', 'PIL', 'pydantic', 'rich', 'trio'} & {*sys.modules})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["1"]
