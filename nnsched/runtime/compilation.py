@@ -8,8 +8,9 @@ from typing import Any
 from nnsched.core.errors import Error, ResultCode
 from nnsched.core.levels import FeatureLevel
 from nnsched.core.policy import ExecutionPreference
-from nnsched.devices.interface import Device, PreparedStep, PrepareOptions
+from nnsched.devices.interface import Capability, Device, PreparedStep, PrepareOptions
 from nnsched.graph.graph import Graph
+from nnsched.memory.packing import strategy_for
 from nnsched.plan.android import cpu_among
 from nnsched.plan.bodies import with_own_bodies
 from nnsched.plan.plan import Fallback, Placement, Plan, Step
@@ -32,6 +33,8 @@ def prepare(device: Device, graph: Graph, preference: ExecutionPreference) -> Pr
     options = PrepareOptions()
     if device.feature_level >= FeatureLevel.HIDL_1_1:
         options = replace(options, preference=preference)
+    if Capability.EXTERNALLY_MANAGED_MEMORY in device.capabilities:
+        options = replace(options, packing=strategy_for(Capability.MULTI_AXIS_PACKING in device.capabilities))
     if device.feature_level < FeatureLevel.HIDL_1_2:
         for index in graph.outputs:
             if not graph.tensors[index].type.is_static:
