@@ -1,1 +1,30 @@
 """The command line."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from nnsched.cli import bench, check, demo, devices, explain, run, terminal
+from nnsched.core.errors import as_error
+
+_app = typer.Typer(
+    help="Run neural networks across several devices, and see how they are split and why.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (demo.demo, run.run, explain.explain, bench.bench, devices.devices, check.check):
+    _app.command()(_command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 0, with 1 after a failure, or with 2 after a mistake in the command itself."""
+    with terminal.session():
+        try:
+            _app(arguments, prog_name="nnsched")
+        except Exception as failure:
+            terminal.note(f"error: {as_error(failure)}")
+            sys.exit(1)

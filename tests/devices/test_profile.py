@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -71,4 +72,10 @@ def test_an_unknown_name_lists_the_stock_profiles():
 
 def test_pydantic_is_imported_only_for_a_profile():
     script = "import sys, nnsched.devices; nnsched.devices.CpuDevice(); assert 'pydantic' not in sys.modules"
-    subprocess.run([sys.executable, "-c", script], cwd=nnsched.__path__[0] + "/..", check=True)
+    subprocess.run([sys.executable, "-c", script], cwd=Path(nnsched.__file__).parents[1], check=True)
+
+
+def test_the_manuals_profile_loads(tmp_path):
+    manual = (Path(nnsched.__file__).parents[1] / "docs/devices.md").read_text()
+    (tmp_path / "manual.toml").write_text(manual.split("```toml")[1].split("```")[0])
+    assert SimulatedDevice(tmp_path / "manual.toml").profile.preference == nnsched.MemoryPreference(4096, 128)

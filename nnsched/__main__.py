@@ -1,0 +1,3 @@
+from nnsched.cli import main
+
+main()

@@ -1,0 +1,102 @@
+"""Reads inputs and labels, and writes outputs."""
+
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from nnsched.cli import terminal
+from nnsched.cli.pictures import Normalization, read_picture
+from nnsched.core.errors import BadDataError, Error, FileError, concerning, require
+from nnsched.graph.types import Array
+from nnsched.runtime.tensors import Named, TensorInfo
+
+
+@contextmanager
+def _handling(path: Path, action: str = "read") -> Iterator[None]:
+    """Decoders raise all manner of exceptions on a damaged file."""
+    with concerning(path):
+        try:
+            yield
+        except Error:
+            raise
+        except Exception as failure:
+            raise FileError(
+                f"cannot {action} it: {getattr(failure, 'strerror', None) or failure}"
+            ) from failure
+
+
+def read_inputs(
+    paths: Sequence[Path], infos: Named[TensorInfo], normalization: Normalization | None = None
+) -> list[Array]:
+    """Archives supply the inputs that they name, and the other files the rest, in order."""
+    found: dict[int, Array] = {}
+    others = [path for path in paths if path.suffix.lower() != ".npz"]
+    for path in paths:
+        if path not in others:
+            with _handling(path):
+                found |= _read_archive(path, infos)
+    missing = [at for at in range(len(infos)) if at not in found]
+    wanted = ", ".join(str(infos[at]) for at in missing) or "no other input"
+    require(len(others) == len(missing), f"the model needs a file for {wanted}, but got {len(others)}")
+    pictures = [path for path in others if path.suffix.lower() != ".npy"]
+    require(pictures or not normalization, "--mean and --std are for pictures, and no input is one")
+    for at, path in zip(missing, others, strict=True):
+        with _handling(path):
+            if path in pictures:
+                found[at] = read_picture(path, infos[at], normalization)
+            else:  # Mapped, so that a damaged header cannot ask for a vast allocation.
+                found[at] = _fitted(np.array(np.lib.format.open_memmap(path, "r")), infos[at])
+    return [found[at] for at in range(len(infos))]
+
+
+def _read_archive(path: Path, infos: Named[TensorInfo]) -> dict[int, Array]:
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+        names = archive.files
+        keys = {at: name for at, name in enumerate(infos.names) if name in names}
+        keys = {0: names[0]} if len(names) == len(infos) == 1 else keys
+        require(keys, f"it holds {names}, but the model's inputs are {list(infos.names)}")
+        return {at: _fitted(archive[key], infos[at]) for at, key in keys.items()}
+
+
+def _fitted(array: Array, info: TensorInfo) -> Array:
+    """With the axes of extent 1 that the input has, and in its type if the meaning is beyond doubt."""
+    if info.type.is_static and array.squeeze().shape == tuple(n for n in info.type.extents if n != 1):
+        array = array.reshape(info.type.extents)
+    if array.dtype == info.dtype:
+        return array
+    if array.dtype.kind == "f" and (info.is_quantized or info.dtype.kind == "f"):
+        terminal.note(f"note: {'quantised' if info.is_quantized else 'cast'} {array.dtype} for input {info}")
+        return info.quantize(array)
+    if (
+        array.dtype.kind in "iu"
+        and info.dtype.kind in "iu"
+        and np.array_equal(array.astype(info.dtype), array)
+    ):
+        return array.astype(info.dtype)
+    raise BadDataError(f"it holds {array.dtype}, but input {info} takes {info.dtype}")
+
+
+def read_labels(path: Path) -> list[str]:
+    """One for each line, the first for class 0."""
+    with _handling(path):
+        try:
+            return [line.strip() for line in path.read_text("utf-8-sig").rstrip().split("\n")]
+        except UnicodeDecodeError:
+            raise BadDataError("it is not UTF-8 text; save it in that encoding") from None
+
+
+def write_outputs(path: Path, outputs: Named[Array]) -> None:
+    with _handling(path, "write"):
+        single = path.suffix.lower() == ".npy" and len(outputs) == 1
+        require(single or path.suffix.lower() == ".npz", "outputs go to a .npz file, or a lone one to a .npy")
+        with path.open("wb") as file:
+            if single:
+                np.save(file, outputs[0])
+                return
+            with zipfile.ZipFile(file, "w") as archive:  # np.savez would take some names for its options.
+                for name, array in dict(zip(outputs.names, outputs, strict=True)).items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)

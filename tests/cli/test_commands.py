@@ -1,0 +1,137 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nnsched
+from nnsched.cli import main
+from tests.data import data_path
+from tests.tflite_files import operator, subgraph, tensor, write
+
+PACKAGE = Path(nnsched.__file__).parent
+DIGITS = PACKAGE / "cli" / "demo_data" / "digits.tflite"
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in a folder that holds sub.tflite, which subtracts b from a, and its inputs."""
+    monkeypatch.chdir(tmp_path)
+    a, b, out = tensor((1, 3), name="a"), tensor((1, 3), name="b"), tensor((1, 3), name="[red]\x1b[2J:smile:")
+    Path("sub.tflite").write_bytes(write(subgraph([a, b], [out], [operator("SUB", [a, b], [out])])))
+    np.save("a.npy", np.array([[5, 9, 7]], np.float32))
+    np.save("b.npy", np.ones(3))
+
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as exited:
+            main([str(each) for each in arguments])
+        printed = capsys.readouterr()
+        assert (exited.value.code or 0) == status, printed.err
+        return printed.err if status else re.sub(" +", " ", printed.out)
+
+    return run
+
+
+def test_the_demo_crosses_three_devices_and_is_right():
+    command = [sys.executable, "-m", "nnsched", "demo"]
+    printed = subprocess.run(command, cwd=PACKAGE.parent, capture_output=True, text=True, check=True).stdout
+    assert re.findall(r"Step \d on ([\w.-]+)", printed) == ["hidl-1.0", "aidl-1", "cpu", "hidl-1.0"]
+    assert re.search(r"input +image .*\(64, 1\)", printed)
+    assert "10 of 10 are right" in printed
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_labels_as_people_save_them(cli, encoding, newline):
+    Path("labels.txt").write_text("zéro\n[b]un\x07\ndeux\n\n", encoding, newline=newline)
+    lines = cli("run", "sub.tflite", "a.npy", "b.npy", "--labels", "labels.txt").splitlines()
+    assert lines[0] == r"[red]\x1b[2J:smile:: float32[1, 3]"
+    assert [line.strip() for line in lines[2:]] == [r"1 8 [b]un\x07", "2 6 deux", "0 4 zéro"]
+
+
+def test_archives_go_by_name_and_outputs_are_saved(cli):
+    np.savez("first.npz", a=np.float32([[2, 2, 2]]), notes=[1])
+    cli("run", "sub.tflite", "b.npy", "first.npz", "-o", "out.npy")
+    assert np.load("out.npy").tolist() == [[1, 1, 1]]
+    cli("run", "sub.tflite", "a.npy", "b.npy", "-d", "reference", "-o", "out.npz")
+    with np.load("out.npz") as saved:
+        assert saved["[red]\x1b[2J:smile:"].tolist() == [[4, 8, 6]]
+
+
+def test_explain_gives_reasons_and_versioned_json(cli):
+    arguments = "explain", DIGITS, "-d", "hidl-1.0", "-d", "cpu", "--placement", "android"
+    assert "not hidl-1.0: it needs feature level 30" in cli(*arguments)
+    plan = json.loads(cli(*arguments, "--json", "--shape", "image=4,8,8,1"))
+    assert (plan["version"], plan["simulated"], plan["inputs"][0]["type"]) == (1, True, "float32[4, 8, 8, 1]")
+    assert [step["device"] for step in plan["steps"]] == ["hidl-1.0", "cpu", "hidl-1.0"]
+    assert "\x1b" not in cli("explain", "sub.tflite")
+
+
+def test_simulated_figures_are_labelled(cli):
+    assert "simulated" not in cli("bench", "sub.tflite", "--runs", 2)
+    assert "2 (simulated)" in cli("bench", "sub.tflite", "a.npy", "b.npy", "--runs", 2, "-d", "aidl-1")
+    assert "hidl-1.2 (simulated) accelerator 29 (64, 1)" in cli("devices")
+
+
+def test_the_manuals_device_passes_the_check_and_a_broken_one_fails(cli, monkeypatch):
+    (source,) = re.findall(
+        r"```python\n(import numpy.*?)```", (PACKAGE.parent / "docs/devices.md").read_text(), re.S
+    )
+    Path("adder.py").write_text(source)
+    Path("subtracter.py").write_text(source.replace("np.add", "np.subtract"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert re.search(r"ADD [1-9]", cli("check", "adder:Adder", "--graphs", 30))
+    assert re.search(r"adder, seed \d+: operation \d+ \(ADD\)", cli("check", "subtracter:Adder", status=1))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run missing.tflite", "missing.tflite: cannot read it"),
+        ("run sub.tflite a.npy", "needs a file for 'a' .*, 'b' .*, but got 1"),
+        ("run sub.tflite a.npy missing.png", "missing.png: cannot read it: No such file"),
+        ("run sub.tflite a.npy junk.npy", "junk.npy: cannot read it"),
+        ("run sub.tflite junk.npz", "junk.npz: cannot read it"),
+        ("run sub.tflite a.npy junk.png", "not a picture"),
+        ("run sub.tflite a.npy ints.npy", "holds int64, but input 'b'"),
+        ("run sub.tflite a.npy b.npy --std 2", "for pictures"),
+        ("run sub.tflite a.npy b.npy --labels two.txt", "2 labels, which fit none"),
+        ("run sub.tflite a.npy b.npy --labels junk.png", "not UTF-8"),
+        ("run sub.tflite a.npy b.npy -o out.csv", "go to a .npz"),
+        ("run sub.tflite a.npy b.npy -o no/out.npz", "cannot write it"),
+        ("explain sub.tflite -d hidl-1.0", r"operation 0 \(SUB\).*Add --device cpu"),
+        ("explain sub.tflite -d cpu -d cpu", "same name"),
+        ("explain sub.tflite --shape 1,3", "--shape takes"),
+        ("check gpu", "stock profiles are hidl-1.0"),
+        ("check nowhere:Device", "No module named 'nowhere'"),
+    ],
+)
+def test_a_failure_is_one_line(cli, arguments, message):
+    for name in ("junk.npy", "junk.npz", "junk.png"):
+        Path(name).write_bytes(b"\xff" * 20)
+    Path("two.txt").write_text("a\nb")
+    np.save("ints.npy", [[1, 2, 3]])
+    lines = cli(*arguments.split(), status=1).splitlines()
+    (error,) = [line for line in lines if not line.startswith("note:")]
+    assert re.match(f"error: .*{message}", error)
+
+
+@pytest.mark.parametrize(
+    ("model", "source", "labels", "answer"),
+    [
+        (
+            "mobilenet_v2_uint8",
+            "grace_hopper.png",
+            "imagenet_labels.txt",
+            r"label \n 653 \S+ military uniform",
+        ),
+        ("ssd_mobilenet_v1_uint8", "cat.png", "coco_labels.txt", r"\n 16 cat,"),
+        ("kws_int8", "yes_mfcc.npy", None, r"score \n 9 "),
+    ],
+)
+def test_real_models_give_their_known_answers(cli, model, source, labels, answer):
+    inputs = data_path("models", "inputs")
+    labelled = ["--labels", inputs / labels] if labels else []
+    assert re.search(answer, cli("run", data_path("models", f"{model}.tflite"), inputs / source, *labelled))
