@@ -155,9 +155,9 @@ def _operator(model, numbers, name, inputs, outputs, intermediates, options, fie
     keys = [(each.builtinCode, each.customCode) for each in known]
     if key not in keys:
         keys.append(key)
-        known.append(
-            _made("OperatorCode", builtinCode=code, deprecatedBuiltinCode=min(code, 127), customCode=key[1])
-        )
+        known.append(_made("OperatorCode", builtinCode=code, customCode=key[1]))
+        known[-1].deprecatedBuiltinCode = min(code, 127)
+        known[-1].version = 2 if name == "BROADCAST_TO" else 1  # The lowest that LiteRT has.
     made = _made(
         "Operator",
         opcodeIndex=keys.index(key),

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from nnsched.core.errors import BadDataError
 from nnsched.graph.graph import FromTensor, Graph, Operation
-from nnsched.graph.types import Extents, is_known
+from nnsched.graph.types import Extents, Shape, is_known
+from nnsched.ops.calls import call_of
 from nnsched.ops.inference import with_shapes
 
 
@@ -38,7 +39,7 @@ def with_free_batch(graph: Graph, open_axes: Sequence[frozenset[int]]) -> Graph:
     except BadDataError:
         return graph
     using = (operation for operation in operations if operation.outputs[0] in batched)
-    return freed if all(_keeps_apart(freed, trial, each, batched, batch) for each in using) else graph
+    return freed if all(_keeps_apart(freed, trial, each, batched) for each in using) else graph
 
 
 def _doubled(shape: Extents, axis: int) -> Extents:
@@ -56,23 +57,34 @@ def _freed(graph: Graph, operation: Operation, only_batch_varies: bool) -> Opera
     return replace(operation, attrs={"shape": (-1, *shape[1:])})
 
 
-def _keeps_apart(graph: Graph, trial: Graph, operation: Operation, batched: set[int], batch: int) -> bool:
-    """Whether each operand still holds the samples one after another, along one axis that is left alone."""
+def _keeps_apart(graph: Graph, trial: Graph, operation: Operation, batched: set[int]) -> bool:
+    """Whether each operand still holds the samples one after another, along an axis that is left alone."""
     axes = {}
     for index in batched.intersection((*operation.inputs, *operation.outputs)):
-        before, after = graph.tensors[index].type.shape, trial.tensors[index].type.shape
-        if not is_known(before):
+        axis = _doubled_axis(graph.tensors[index].type.shape, trial.tensors[index].type.shape)
+        if axis is None or (axis and operation.kind in ("RESHAPE", "FULLY_CONNECTED")):
             return False
-        grown = [axis for axis in range(len(before)) if _doubled(before, axis) == after]
-        if not grown or (operation.kind == "RESHAPE" and grown != [0]):
-            return False
-        axes[index] = grown[0], len(before)
-    if operation.kind in ("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"):
-        return True
-    named = operation.attrs.get("axes", (operation.attrs.get("axis"),))
-    if operation.subgraphs or isinstance(named, FromTensor):
+        axes[index] = axis
+    if operation.subgraphs:
         return False
-    if operation.kind in ("EXPAND_DIMS", "PACK") or operation.inputs[0] not in axes:
-        return True
-    axis, rank = axes[operation.inputs[0]]
-    return axis not in named and axis - rank not in named
+    return operation.inputs[0] not in axes or not _works_along(graph, operation, axes[operation.inputs[0]])
+
+
+def _doubled_axis(before: Shape, after: Shape) -> int | None:
+    if not is_known(before):
+        return None
+    return next((axis for axis in range(len(before)) if _doubled(before, axis) == after), None)
+
+
+def _works_along(graph: Graph, operation: Operation, axis: int) -> bool:
+    """Whether it may combine or reorder the elements along this axis of its first input."""
+    call = call_of(graph, operation)
+    match operation.kind:
+        case "RESHAPE" | "EXPAND_DIMS" | "PACK":
+            return False
+        case "TILE" | "SPACE_TO_BATCH_ND" | "BATCH_TO_SPACE_ND":
+            return call.shape()[axis] != call.output.extents[axis]
+        case "STRIDED_SLICE":
+            return isinstance(call["strides"], FromTensor) or min(call["strides"] or (1,)) < 0
+    named = call.attrs.get("axes", (call.attrs.get("axis", call.attrs.get("seq_dim")),))
+    return isinstance(named, FromTensor) or axis in named or axis - len(call.shape()) in named

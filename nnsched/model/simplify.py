@@ -8,13 +8,16 @@ from nnsched.ops.inference import fold_constants
 
 def simplified(graph: Graph) -> Graph:
     """A checked graph and its subgraphs with constants folded, each operation at its lowest level."""
-    operations = tuple(_simplified_operation(graph, operation) for operation in graph.operations)
-    return fold_constants(replace(graph, operations=operations))
+    return fold_constants(_lowered(graph))
 
 
-def _simplified_operation(graph: Graph, operation: Operation) -> Operation:
+def _lowered(graph: Graph) -> Graph:
+    return replace(graph, operations=tuple(_lowered_operation(graph, each) for each in graph.operations))
+
+
+def _lowered_operation(graph: Graph, operation: Operation) -> Operation:
     attrs = {
-        name: simplified(value) if isinstance(value, Graph) else value
+        name: _lowered(value) if isinstance(value, Graph) else value
         for name, value in operation.attrs.items()
         if not _is_idle(graph, operation, name)
     }

@@ -4,7 +4,6 @@ import numpy as np
 
 import nnsched
 from nnsched.devices import CpuDevice, SimulatedDevice
-from nnsched.model.load import load
 from tests.tflite_files import run_litert
 
 FOLDER = files("nnsched.cli") / "demo_data"
@@ -15,7 +14,7 @@ async def test_the_demo_model_spans_three_devices_and_agrees_with_litert():
     assert len(data) < 200_000
     devices = [SimulatedDevice(FOLDER / "hidl-1.0.toml"), SimulatedDevice("aidl-4"), CpuDevice()]
     async with nnsched.Runtime(devices, strict=True) as runtime:
-        net = await runtime.compile(load(data), placement="android")
+        net = await runtime.compile(nnsched.load(data), placement="android")
         assert [step.device.name for step in net.plan.steps] == ["hidl-1.0", "aidl-4", "cpu", "hidl-1.0"]
         for image, label in zip(samples["images"], samples["labels"], strict=True):
             (scores,) = await net.run(image[None])

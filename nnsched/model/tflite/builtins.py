@@ -9,12 +9,14 @@ from nnsched.graph.graph import FromTensor
 from nnsched.graph.types import Kind, TensorType
 from nnsched.model.tflite import control, recurrent
 from nnsched.model.tflite.node import Node
+from nnsched.ops.families.hashing import Projection
 from nnsched.ops.registry import signature_of
 from nnsched.ops.windows import Padding
 
 Converter = Callable[[Node], None]
 
 _PADDINGS = {0: Padding.SAME, 1: Padding.VALID}
+_PROJECTIONS = {1: Projection.SPARSE, 2: Projection.DENSE}
 _WEIGHTS = ("filter", "weights", "values")
 
 
@@ -115,6 +117,12 @@ def _select(node: Node) -> None:
     node.finish("SELECT", [condition, node.input(1), node.input(2)])
 
 
+def _lsh_projection(node: Node) -> None:
+    code = node.option("projection")
+    require(code in _PROJECTIONS, f"there is no projection type {code}")
+    _convert(node, projection=_PROJECTIONS[code])
+
+
 def _densify(node: Node) -> None:
     """A sparse constant is already dense once it has been read."""
     (position,) = node.output_positions(1)
@@ -133,7 +141,7 @@ _ALIKE = """
     CONCATENATION COS DEPTH_TO_SPACE DEQUANTIZE DYNAMIC_UPDATE_SLICE ELU EMBEDDING_LOOKUP EQUAL EXP FLOOR
     FLOOR_DIV FLOOR_MOD GATHER GATHER_ND GELU GREATER GREATER_EQUAL HARD_SWISH L2_NORMALIZATION L2_POOL_2D
     LEAKY_RELU LESS LESS_EQUAL LOCAL_RESPONSE_NORMALIZATION LOG LOG_SOFTMAX LOGICAL_AND LOGICAL_NOT
-    LOGICAL_OR LOGISTIC LSH_PROJECTION MATRIX_DIAG MATRIX_SET_DIAG MAX_POOL_2D MAXIMUM MINIMUM MUL NEG
+    LOGICAL_OR LOGISTIC MATRIX_DIAG MATRIX_SET_DIAG MAX_POOL_2D MAXIMUM MINIMUM MUL NEG
     NOT_EQUAL PACK POW PRELU QUANTIZE RANK RELU RELU6 RELU_0_TO_1 REVERSE_SEQUENCE RIGHT_SHIFT ROUND RSQRT
     SEGMENT_SUM SHAPE SIGN SIN SOFTMAX SPACE_TO_DEPTH SQRT SQUARE SQUARED_DIFFERENCE SQUEEZE SUB TANH UNIQUE
     UNPACK WHERE ZEROS_LIKE
@@ -161,6 +169,7 @@ BUILTINS: Mapping[str, Converter] = {
     "FULLY_CONNECTED": _fully_connected,
     "HASHTABLE_LOOKUP": _hashtable_lookup,
     "IF": control.convert_if,
+    "LSH_PROJECTION": _lsh_projection,
     "LSTM": recurrent.convert,
     "MEAN": _as(operands="input axes"),
     "MIRROR_PAD": _as(operands="input paddings"),

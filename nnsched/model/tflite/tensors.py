@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from nnsched.core.errors import require
+from nnsched.core.errors import BadDataError, require
 from nnsched.graph.structure import check_type
 from nnsched.graph.types import Array, ChannelScales, Extents, Kind, Shape, TensorType
 from nnsched.model.tflite.reader import FileTensor, Sparsity
@@ -52,7 +52,9 @@ def _is_quantized(tensor: FileTensor) -> bool:
 
 
 def stored_type(tensor: FileTensor) -> TensorType:
-    """The checked type of a tensor that has no unsupported feature."""
+    """Checked, and with the shape as the file states it."""
+    if feature := unsupported_feature(tensor):
+        raise BadDataError(f"nnsched does not support {feature}")
     require(tensor.type != "RESOURCE", "a variable's handle cannot be used as data")
     scales, zero_points = tensor.quantization.scales, tensor.quantization.zero_points
     if tensor.type in _QUANTIZED and len(scales) > 1:
