@@ -16,6 +16,7 @@ def test_exports():
 def test_importing_starts_no_thread_and_loads_nothing_heavy():
     script = (
         "import sys, threading, nnsched; "
-        "print(threading.active_count(), *{'anyio', 'numba', 'PIL', 'pydantic', 'rich', 'trio'} & {*sys.modules})"
+        "heavy = {'anyio', 'numba', 'PIL', 'pydantic', 'rich', 'trio'}; "
+        "print(threading.active_count(), *heavy.intersection(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["1"]

@@ -133,18 +133,18 @@ _thread = threading.local()
 
 def _notify(fence: Fence, callbacks: list[Callback]) -> None:
     """Runs callbacks from a queue, so that a failure down a long chain cannot overflow the stack."""
-    calls = [(callback, fence) for callback in callbacks]
     if (queue := getattr(_thread, "queue", None)) is not None:
-        queue.extend(calls)
+        queue.append((fence, callbacks))
         return
-    queue = _thread.queue = deque(calls)
+    queue = _thread.queue = deque([(fence, callbacks)])
     try:
         while queue:
-            callback, signalled = queue.popleft()
-            try:
-                callback(signalled)
-            except Exception:
-                _log.exception("a fence's callback failed")
+            fence, callbacks = queue.popleft()
+            for callback in callbacks:
+                try:
+                    callback(fence)
+                except Exception:
+                    _log.exception("a fence's callback failed")
     finally:
         _thread.queue = None
 

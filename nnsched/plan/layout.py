@@ -1,18 +1,42 @@
 """Where a partition's boundary tensors lie, for one set of shapes."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from nnsched.graph.graph import Graph
-from nnsched.graph.types import TensorType
+from nnsched.graph.types import Extents, TensorType
 from nnsched.memory.pools import Location, MutablePoolBuilder
+from nnsched.memory.preference import MemoryPreference
 from nnsched.plan.plan import Partition
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    """What an array with an allocation of its own takes."""
+
+    dtype: np.dtype[Any]
+    shape: Extents
+    alignment: int
+    length: int
+    extra: int
+    """The bytes of padding that follow."""
+
+
+def room_for(dtype: np.dtype[Any], shape: Extents, preference: MemoryPreference) -> Room:
+    length = math.prod(shape) * dtype.itemsize
+    return Room(dtype, shape, preference.alignment, length, -length % preference.padding)
 
 
 @dataclass(frozen=True, slots=True)
 class Layout:
     types: Mapping[int, TensorType]
     """Of each boundary tensor."""
+    outputs: tuple[Room | None, ...]
+    """None for one whose size only its writer will know."""
     temporaries: Mapping[int, Location]
     """Those that are in the pool. One whose size is zero or unknown is allocated on its own."""
     pool_size: int
@@ -31,4 +55,10 @@ def lay_out(partition: Partition, shaped: Graph) -> Layout:
         for index in stage.outputs
         if index not in results and types[index].is_static and types[index].size
     }
-    return Layout(types, temporaries, pool.size)
+    outputs = tuple(
+        room_for(type_.dtype, type_.extents, partition.boundaries[index].preference)
+        if type_.is_static
+        else None
+        for index, type_ in zip(shaped.outputs, shaped.types(shaped.outputs), strict=True)
+    )
+    return Layout(types, outputs, temporaries, pool.size)

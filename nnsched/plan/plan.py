@@ -91,6 +91,14 @@ class Partition:
     boundaries: Mapping[int, Boundary] = field(default_factory=dict, repr=False)
     """By tensor."""
 
+    @property
+    def only_step(self) -> Step | None:
+        """The step that takes just the graph's inputs to just its outputs, if there is nothing else."""
+        match self.stages:
+            case [Step() as step] if (step.inputs, step.outputs) == (self.graph.inputs, self.graph.outputs):
+                return step
+        return None
+
     def steps(self) -> Iterator[Step]:
         for stage in self.stages:
             if isinstance(stage, Step):

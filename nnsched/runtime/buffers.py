@@ -1,7 +1,6 @@
 """Memory that the runtime allocates: results, pools that are used again, and buffers for callers."""
 
 import ctypes
-import math
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -12,10 +11,11 @@ import numpy as np
 
 from nnsched.core.errors import require
 from nnsched.devices.interface import Slot
-from nnsched.graph.types import Array, Extents
+from nnsched.graph.types import Array
 from nnsched.memory.pools import MutablePoolBuilder, array_at
-from nnsched.memory.preference import MemoryPreference, round_up
+from nnsched.memory.preference import MemoryPreference
 from nnsched.memory.shared import SharedMemory
+from nnsched.plan.layout import Room, room_for
 from nnsched.runtime.tensors import Named, TensorInfo
 
 _IDLE_POOLS = 16
@@ -97,17 +97,14 @@ def padding_of(array: Array) -> int | None:
     return array.capacity - array.nbytes if isinstance(array, Buffer) and array.capacity else None
 
 
-def reserve(slot: Slot, dtype: np.dtype[Any], shape: Extents, preference: MemoryPreference) -> None:
-    """Gives the slot a new array that meets the preference."""
-    length = math.prod(shape) * dtype.itemsize
-    padded = round_up(length, preference.padding)
-    raw = np.empty(padded + preference.alignment, np.uint8)
-    slot.array = np.ndarray(shape, dtype, raw, -_address(raw) % preference.alignment)
-    slot.padding = padded - length
+def reserve(slot: Slot, room: Room) -> None:
+    raw = np.empty(room.length + room.extra + room.alignment, np.uint8)
+    slot.array = np.ndarray(room.shape, room.dtype, raw, -_address(raw) % room.alignment)
+    slot.padding = room.extra
 
 
 def copy_of(array: Array, preference: MemoryPreference) -> Slot:
-    reserve(slot := Slot(), array.dtype, array.shape, preference)
+    reserve(slot := Slot(), room_for(array.dtype, array.shape, preference))
     slot.fill(array)
     return slot
 

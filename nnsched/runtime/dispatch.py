@@ -26,12 +26,14 @@ _log = logging.getLogger("nnsched")
 
 
 class Target:
-    """A step as prepared on one device. It is freed once no request is in flight, abandoned ones included."""
+    """A step as prepared on one device. It is freed when its net and all abandoned requests are done."""
 
     def __init__(self, device: Device, prepared: PreparedStep) -> None:
         self.device, self.prepared = device, prepared
-        self.is_modern = device.feature_level >= FeatureLevel.HIDL_1_3
-        """Whether it takes fences, priorities and deadlines."""
+        self.takes_any_size = device.feature_level >= FeatureLevel.HIDL_1_2
+        self.takes_fences = device.feature_level >= FeatureLevel.HIDL_1_3
+        """And priorities and deadlines."""
+        self.takes_padding = device.feature_level >= FeatureLevel.AIDL_1
         self._lock = threading.Lock()
         self._users = 1
 
@@ -107,29 +109,30 @@ class Dispatch:
         self._inputs, self._outputs = inputs, outputs
 
     def launch(self, target: Target, waits: Sequence[Fence]) -> None:
-        ours, theirs = ((), waits) if target.is_modern else (waits, ())
-        self._run.then(ours, partial(self._submit, target, waits, theirs), self._done)
-
-    def _submit(self, target: Target, waits: Sequence[Fence], wait_for: Sequence[Fence]) -> None:
+        """The caller holds the run."""
         run, device = self._run, target.device
-        inputs, outputs, staging = self._inputs, self._outputs, None
+        if waits and not target.takes_fences:
+            run.then(waits, partial(self.launch, target, ()), self._done)
+            return
+        inputs, outputs, wait_for, staging = self._inputs, self._outputs, waits, None
         if not device.stops_promptly:
             staging = _Staging(self._dispatcher, inputs, outputs)
             inputs, outputs = staging.inputs, staging.outputs
             wait_for = staging.copy_in(run, wait_for)
             run.stop.add_callback(self._abandon)
+            target.retain()  # It may outlast the run, and even the net.
         elif not run.hold():
             self._abandon(run.stop)
             return
-        if device.feature_level < FeatureLevel.AIDL_1:
+        if not target.takes_padding:
             inputs, outputs = list(map(Unpadded, inputs)), list(map(Unpadded, outputs))
         request = Request(inputs, outputs, run.stop, loop_timeout=run.loop_timeout)
-        if target.is_modern:
+        if target.takes_fences:
             request.deadline = run.deadline
             run.track(request)
-        target.retain()
         try:
-            _check_sizes(device, request)
+            if not target.takes_any_size:
+                _check_sizes(request)
             fence = target.prepared.submit(request, wait_for)
             fence.add_callback(partial(self._returned, target, request, waits, staging))
         except Exception as failure:
@@ -149,11 +152,12 @@ class Dispatch:
     ) -> None:
         run, error = self._run, fence.error
         run.untrack(request)
-        target.release()
-        if error is None and any(slot.array is None for slot in request.outputs):
-            error = Error("it reported success without filling its outputs")
+        for slot in request.outputs:
+            if error is None and slot.array is None:
+                error = Error("it reported success without filling its outputs")
         if staging is not None:
             run.stop.remove_callback(self._abandon)
+            target.release()
         if run.stop.done():
             self._abandon(run.stop)
         elif error is not None:
@@ -179,7 +183,7 @@ class Dispatch:
                 return
             run.fallbacks.append(Fallback(failed.device, "run", error, f"ran it on {job.value.device.name}"))
             _log.warning("%s", run.fallbacks[-1])
-            self.launch(job.value, [fence for fence in waits if not fence.done()])
+            run.then((), partial(self.launch, job.value, waits), self._done)
 
         job.add_callback(resume)
 
@@ -190,12 +194,11 @@ def _is_devices_fault(error: Error) -> bool:
     return not short and not isinstance(error, BadDataError | DeadlineError)
 
 
-def _check_sizes(device: Device, request: Request) -> None:
-    if device.feature_level < FeatureLevel.HIDL_1_2:
-        unknown = any(slot.array is None for slot in request.outputs)
-        slots = (*request.inputs, *request.outputs)
-        if unknown or any(slot.array is not None and not slot.array.size for slot in slots):
-            raise Error("a tensor whose size is zero or unknown needs feature level 29")
+def _check_sizes(request: Request) -> None:
+    unknown = any(slot.array is None for slot in request.outputs)
+    slots = (*request.inputs, *request.outputs)
+    if unknown or any(slot.array is not None and not slot.array.size for slot in slots):
+        raise Error("a tensor whose size is zero or unknown needs feature level 29")
 
 
 class _Staging:

@@ -58,4 +58,4 @@ class Execution:
 
 def arrays_of(outputs: Sequence[Slot]) -> list[Array]:
     """Of a run that has succeeded."""
-    return [cast(Array, slot.array) for slot in outputs]
+    return cast("list[Array]", [slot.array for slot in outputs])

@@ -36,18 +36,22 @@ class Executor:
             for step, ready in zip(plan.steps, prepared, strict=True)
         ]
         self._layouts: dict[Partition, Callable[[Shapes], Layout]] = {}
-        self._remember_layouts(plan.main)
+        self._only_steps: dict[Partition, Dispatcher | None] = {}
+        self._index(plan.main)
         self.layout = self._layouts[plan.main]
         """Raises if the model cannot take inputs of those shapes."""
 
-    def _remember_layouts(self, partition: Partition) -> None:
+    def _index(self, partition: Partition) -> None:
         self._layouts[partition] = lru_cache(_LAYOUTS)(partial(_layout, partition))
+        only = partition.only_step
+        self._only_steps[partition] = self._dispatchers[only.index] if only else None
         for stage in partition.stages:
             for body in stage.bodies if isinstance(stage, ControlFlow) else ():
-                self._remember_layouts(body)
+                self._index(body)
 
     def close(self) -> None:
         dispatchers, self._dispatchers = self._dispatchers, []
+        self._only_steps.clear()
         for dispatcher in dispatchers:
             dispatcher.close()
         self._pools.clear()
@@ -62,12 +66,31 @@ class Executor:
         gate: Sequence[Fence],
         done: Fence,
     ) -> None:
-        """Launches every stage. None starts before `gate` has signalled, and `done` follows the last."""
+        """Launches every stage. None starts before `gate` has signalled, and `done` follows the last.
+
+        The caller holds the run.
+        """
+        for slot, room in zip(outputs, layout.outputs, strict=False):
+            if room and slot.array is None:
+                reserve(slot, room)
+        if (only := self._only_steps[partition]) is None:
+            self._walk_stages(run, partition, layout, inputs, outputs, gate, done)
+        else:
+            Dispatch(only, run, inputs, outputs, done).launch(only.target, gate)
+
+    def _walk_stages(
+        self,
+        run: Run,
+        partition: Partition,
+        layout: Layout,
+        inputs: Sequence[Slot],
+        outputs: Sequence[Slot],
+        gate: Sequence[Fence],
+        done: Fence,
+    ) -> None:
         graph, stages = partition.graph, partition.stages
         slots, copies = dict(zip(graph.inputs, inputs, strict=True)), []
         for index, slot in zip(graph.outputs, outputs, strict=True):
-            if slot.array is None and (type_ := layout.types[index]).is_static:
-                reserve(slot, type_.dtype, type_.extents, partition.boundaries[index].preference)
             if index in slots or graph.tensors[index].value is not None:
                 copies.append((index, slot))
             else:
@@ -88,8 +111,7 @@ class Executor:
             self._pools.give_back(pools)
             done.settle(None)
 
-        alone = len(stages) == 1 and not copies and not pools
-        ends = [done] if alone else [Fence() for _ in stages]
+        ends = [Fence() for _ in stages]
         for stage, end in zip(stages, ends, strict=True):
             waits = [ends[at] for at in stage.after] or gate
             reads, writes = list(map(slot_of, stage.inputs)), list(map(slot_of, stage.outputs))
@@ -100,8 +122,7 @@ class Executor:
                 run.then(waits, partial(self._branch, run, stage, reads, writes, end), end)
             else:
                 run.then(waits, _Loop(self, run, stage, reads, writes, end).begin, end)
-        if not alone:
-            run.then(ends or gate, finish, done)
+        run.then(ends or gate, finish, done)
 
     def call(
         self, run: Run, body: Partition, inputs: Sequence[Slot], outputs: Sequence[Slot], done: Fence

@@ -16,7 +16,7 @@ from nnsched.graph.types import Array, is_known
 from nnsched.memory.preference import MemoryPreference
 from nnsched.model.model import Model
 from nnsched.plan.layout import Layout
-from nnsched.plan.plan import Plan, Step
+from nnsched.plan.plan import Plan
 from nnsched.runtime.admission import Admission
 from nnsched.runtime.arguments import Argument, Inputs, accepted_shapes, check_out, names_of
 from nnsched.runtime.buffers import Borrowed, Following, copy_of, padding_of
@@ -64,9 +64,7 @@ class Launcher:
         self.initial = Carried([np.require(value, requirements=["C", "A"]) for value in model.state], {})
         self.checks = Inputs(self.inputs, accepted_shapes(model))
         self._executor = Executor(plan, prepared, spares)
-        first = plan.main.stages[0] if len(plan.main.stages) == 1 else None
-        whole = isinstance(first, Step) and (first.inputs, first.outputs) == (graph.inputs, graph.outputs)
-        self._only = prepared[0] if whole else None
+        self._only = prepared[0] if plan.main.only_step else None
         self.admission = Admission(services.queue_limit)
         self.freed = Fence()
         self.admission.drained.add_callback(self._free)
@@ -110,7 +108,7 @@ class Launcher:
 
     def _outcome(self, arrays: list[Array], run: Run | None) -> Outcome:
         names, fallbacks = self.outputs.names, self.plan.fallbacks
-        if run is not None:
+        if run and run.fallbacks:
             fallbacks += tuple(run.fallbacks)
         return Result(arrays[: len(names)], names, fallbacks), arrays[len(names) :]
 
@@ -119,16 +117,16 @@ class Launcher:
     ) -> list[Array] | tuple[Run, list[Slot]]:
         """The outputs, if the device computed them on the spot, or else a run and its slots for them."""
         try:
-            terms, only = terms_of(options), self._only
+            terms = terms_of(options)
             usual = self.checks.are_usual(values)
             if not usual:
                 values = self.checks.check(self.checks.arrange(values, carried.defaults))
             arguments = [*values, *carried.state]
-            if only and terms.plain and not self.admission.closed and (usual or self._are_ready(arguments)):
-                results = only.run_inline(arguments)
-                if results is not None:
-                    return results
-            return self._launch(arguments, terms, borrowing=True)[:2]
+            if not terms.plain or not (usual or self._are_ready(arguments)):
+                return self._launch(arguments, terms, borrowing=True)[:2]
+            only = None if self.admission.closed else self._only
+            results = only.run_inline(arguments) if only else None
+            return self._launch_plainly(arguments, terms) if results is None else results
         except Exception as failure:
             raise self._named(failure) from failure.__cause__
 
@@ -139,10 +137,30 @@ class Launcher:
         self._executor.layout(_shapes(arguments))
         return True
 
+    def _admit(self, terms: Terms, *, may_wait: bool) -> tuple[Run, Sequence[Fence], Fence]:
+        """A new run, what it must wait for before it may begin, and the fence through which it ends."""
+        run = Run(self.name, terms.priority, terms.deadline, terms.loop_timeout, self._services.notices)
+        turn = self.admission.enter(run, may_wait=may_wait)
+        if terms.deadline is not None:
+            self._watch(run, terms.deadline)
+        done = Fence()
+        done.add_callback(run.finish)
+        return run, () if turn is None else (turn,), done
+
+    def _launch_plainly(self, arrays: Sequence[Array], terms: Terms) -> tuple[Run, list[Slot]]:
+        """What `_launch` comes to for plain terms and contiguous arrays, in a fraction of its time."""
+        layout = self._executor.layout(tuple([array.shape for array in arrays]))
+        inputs = [Borrowed(array, padding_of(array) or 0) for array in arrays]
+        outputs = [Slot() for _ in layout.outputs]
+        run, waits, done = self._admit(terms, may_wait=True)
+        run.then(
+            waits, partial(self._executor.walk, run, self.plan.main, layout, inputs, outputs, (), done), done
+        )
+        return run, outputs
+
     def _launch(
         self, arguments: Sequence[Argument], terms: Terms, *, borrowing: bool
     ) -> tuple[Run, list[Slot], Layout | None]:
-        self.admission.require_open()
         graph, main = self._graph, self.plan.main
         pending = [each for each in arguments if isinstance(each, PendingOutput)]
         sized = all(is_known(each.type.shape) for each in pending)
@@ -156,15 +174,9 @@ class Launcher:
             _slot(each, main.boundaries[index].preference, borrowing)
             for index, each in zip(graph.inputs, arguments, strict=True)
         ]
-        run = Run(self.name, terms.priority, terms.deadline, terms.loop_timeout, self._services.notices)
-        done = Fence()
-        done.add_callback(run.finish)
-        turn = self.admission.enter(run, may_wait=borrowing)
-        if terms.deadline is not None:
-            self._watch(run, terms.deadline)
+        run, waits, done = self._admit(terms, may_wait=borrowing)
         fences = [*terms.after, *(each.fence for each in pending)]
         gate = [run.depend_on(fences)] if fences else []
-        waits = [] if turn is None else [turn]
         strided = borrowing and any(
             isinstance(each, np.ndarray) and not _is_contiguous(each) for each in arguments
         )
