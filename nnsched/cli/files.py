@@ -83,9 +83,11 @@ def read_labels(path: Path) -> list[str]:
     """One for each line, the first for class 0."""
     with _handling(path):
         try:
-            return [line.strip() for line in path.read_text("utf-8-sig").rstrip().split("\n")]
+            text = path.read_text("utf-8-sig").rstrip()
         except UnicodeDecodeError:
             raise BadDataError("it is not UTF-8 text; save it in that encoding") from None
+        require(text, "it has no labels")
+        return [line.strip() for line in text.split("\n")]
 
 
 def write_outputs(path: Path, outputs: Named[Array]) -> None:

@@ -99,6 +99,7 @@ def test_the_manuals_device_passes_the_check_and_a_broken_one_fails(cli, monkeyp
         ("run sub.tflite a.npy b.npy --std 2", "for pictures"),
         ("run sub.tflite a.npy b.npy --labels two.txt", "2 labels, which fit none"),
         ("run sub.tflite a.npy b.npy --labels junk.png", "not UTF-8"),
+        ("run sub.tflite a.npy b.npy --labels empty.txt", "empty.txt: it has no labels"),
         ("run sub.tflite a.npy b.npy -o out.csv", "go to a .npz"),
         ("run sub.tflite a.npy b.npy -o no/out.npz", "cannot write it"),
         ("explain sub.tflite -d hidl-1.0", r"operation 0 \(SUB\).*Add --device cpu"),
@@ -111,6 +112,7 @@ def test_the_manuals_device_passes_the_check_and_a_broken_one_fails(cli, monkeyp
 def test_a_failure_is_one_line(cli, arguments, message):
     for name in ("junk.npy", "junk.npz", "junk.png"):
         Path(name).write_bytes(b"\xff" * 20)
+    Path("empty.txt").touch()
     Path("two.txt").write_text("a\nb")
     np.save("ints.npy", [[1, 2, 3]])
     lines = cli(*arguments.split(), status=1).splitlines()
