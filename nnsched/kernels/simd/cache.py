@@ -1,0 +1,49 @@
+"""Compiled kernels on disk, one file each.
+
+A file's name is a hash of all that its code depends on, so a stale one is never looked for. It holds
+MAGIC, which carries the format's version, then a SHA-256 of its name and code, then the code.
+"""
+
+import hashlib
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+MAGIC = b"nnsched kernel 1\n"
+
+_log = logging.getLogger("nnsched")
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("NNSCHED_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "nnsched")  # noqa: PTH111
+
+
+def _header(name: str, code: bytes) -> bytes:
+    return MAGIC + hashlib.sha256(name.encode() + code).digest()
+
+
+def read(name: str) -> bytes | None:
+    """None if the file is missing or damaged, or if another user could have planted it."""
+    try:
+        with (folder() / name).open("rb") as file:
+            owner, content = os.fstat(file.fileno()).st_uid, file.read()
+    except OSError:
+        return None
+    code = content[len(_header("", b"")) :]
+    return code if owner in (0, os.geteuid()) and content.startswith(_header(name, code)) else None
+
+
+def write(name: str, code: bytes) -> None:
+    """Atomic, since other processes read and write the same names. A failure costs only time."""
+    try:
+        folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder()) as drafts:
+            draft = Path(drafts, name)
+            draft.write_bytes(_header(name, code) + code)
+            draft.chmod(0o644)  # An image may be built as root and run as someone else.
+            draft.replace(folder() / name)
+    except OSError as error:
+        _log.info("kernels will be compiled again next time, since the cache cannot be written: %s", error)
