@@ -1,0 +1,1 @@
+"""The kernels. Their code may depend only on this package and on `simd`, which the cache watches."""

@@ -1,0 +1,71 @@
+"""The ways to add products to a vector of sums. Each takes four bytes of the source at a time."""
+
+from typing import NamedTuple
+
+from nnsched.kernels.simd import target
+from nnsched.kernels.simd.access import load, load_scalar, size_of
+from nnsched.kernels.simd.value import F32, I8, I16, I32, Value, call, multiply_add, splat
+
+
+class Dot(NamedTuple):
+    source: str
+    weights: str
+
+    @property
+    def depth(self) -> int:
+        """Products that go into each lane in one step."""
+        return 4 // size_of(self.source)
+
+    @property
+    def sums(self) -> str:
+        return "float32" if self.source == "float32" else "int32"
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether the sums still need each channel's scale."""
+        return self.weights != "float32"
+
+    @property
+    def step_bytes(self) -> int:
+        """The weights of one step for one vector of sums."""
+        return target.current().lanes * self.depth * size_of(self.weights)
+
+
+FLOATS = Dot("float32", "float32")
+NARROW = Dot("float32", "int8")
+"""For few rows, when fetching the weights takes longer than widening them."""
+PAIRS = Dot("int16", "int16")
+QUADS = Dot("uint8", "int8")
+
+
+def load_weights(dot: Dot, address: Value) -> Value:
+    return load(address, "int8").to(I32).to(F32) if dot == NARROW else load(address, dot.sums)
+
+
+def load_source(dot: Dot, address: Value) -> Value:
+    return splat(load_scalar(address, dot.sums))
+
+
+def accumulate(dot: Dot, sums: Value, source: Value, weights: Value) -> Value:
+    if dot.sums == "float32":
+        return multiply_add(source, weights, sums)
+    return (_add_pairs if dot == PAIRS else _add_quads)(sums, source, weights)
+
+
+def _add_pairs(sums: Value, source: Value, weights: Value) -> Value:
+    lanes = target.current().lanes
+    halves = source.bits_as(I16, 2 * lanes), weights.bits_as(I16, 2 * lanes)
+    if target.current().has_vnni:
+        return call(f"llvm.x86.avx512.vpdpwssd.{32 * lanes}", sums.ir.type, sums, *halves)
+    name = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}[lanes]
+    return sums + call(f"llvm.x86.{name}", sums.ir.type, *halves)
+
+
+def _add_quads(sums: Value, source: Value, weights: Value) -> Value:
+    lanes = target.current().lanes
+    if target.current().has_vnni:
+        quads = source.bits_as(I8, 4 * lanes), weights.bits_as(I8, 4 * lanes)
+        return call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", sums.ir.type, sums, *quads)
+    for shift in (0, 8, 16, 24):
+        sums += ((source >> shift) & 255) * ((weights << (24 - shift)) >> 24)
+    return sums

@@ -1,0 +1,114 @@
+"""Kernels that rescale each row by a statistic of that row."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from nnsched.kernels.cpu.native.numbers import Coding, Storage, read, write
+from nnsched.kernels.simd import target
+from nnsched.kernels.simd.access import load, store
+from nnsched.kernels.simd.functions import decay
+from nnsched.kernels.simd.kernel import Kernel
+from nnsched.kernels.simd.records import Address
+from nnsched.kernels.simd.staging import staged
+from nnsched.kernels.simd.value import (
+    F32,
+    Value,
+    across,
+    at_least,
+    constant,
+    intrinsic,
+    lanes_below,
+    select,
+    splat,
+)
+
+
+class Rows(NamedTuple):
+    target: Address
+    source: Address
+    spare: Address
+    """Room for one row of float32, in whole vectors."""
+    rows: int
+    length: int
+    parameter: float
+    """Softmax's beta, or the smallest norm."""
+    source_coding: Coding
+    target_coding: Coding
+
+
+@Kernel
+def softmax(logarithm: bool, source: Storage, result: Storage) -> Callable[[Rows], None]:
+    lanes, source_size, result_size = target.current().lanes, source.size, result.size
+    start = staged(lambda: (splat(constant(-math.inf, F32)), splat(constant(0, F32))))
+    highest = staged(lambda top: across(top, at_least))
+
+    @staged
+    def summary(total: Value) -> Value:
+        total = across(total, Value.__add__)
+        return intrinsic("log", total) if logarithm else 1 / total
+
+    @staged
+    def fetch(p: Any, top: Value, row: Value, x: Value) -> Value:
+        count = p.length - x
+        value = select(
+            lanes_below(count), read(source, p.source_coding, row + x * source_size, count), -math.inf
+        )
+        store(p.spare + 4 * x, value)
+        return at_least(top, value)
+
+    @staged
+    def weigh(p: Any, total: Value, top: Value, x: Value) -> Value:
+        exponent = (load(p.spare + 4 * x) - top) * p.parameter
+        odds = decay(exponent)
+        store(p.spare + 4 * x, exponent if logarithm else odds)
+        return total + odds
+
+    @staged
+    def deliver(p: Any, summary: Value, row: Value, x: Value) -> None:
+        value = load(p.spare + 4 * x)
+        value = value - summary if logarithm else value * summary
+        write(result, p.target_coding, row + x * result_size, value, p.length - x)
+
+    def run(p: Rows) -> None:
+        for row in range(p.rows):
+            top, total = start()
+            for x in range(0, p.length, lanes):
+                top = fetch(p, top, p.source + row * p.length * source_size, x)
+            top = highest(top)
+            for x in range(0, p.length, lanes):
+                total = weigh(p, total, top, x)
+            total = summary(total)
+            for x in range(0, p.length, lanes):
+                deliver(p, total, p.target + row * p.length * result_size, x)
+
+    return run
+
+
+@Kernel
+def unit_length(source: Storage, result: Storage) -> Callable[[Rows], None]:
+    lanes, source_size, result_size = target.current().lanes, source.size, result.size
+    start = staged(lambda: splat(constant(0, F32)))
+    norm_of = staged(lambda p, total: at_least(intrinsic("sqrt", across(total, Value.__add__)), p.parameter))
+
+    @staged
+    def fetch(p: Any, total: Value, row: Value, x: Value) -> Value:
+        count = p.length - x
+        value = select(lanes_below(count), read(source, p.source_coding, row + x * source_size, count), 0.0)
+        store(p.spare + 4 * x, value)
+        return total + value * value
+
+    @staged
+    def deliver(p: Any, norm: Value, row: Value, x: Value) -> None:
+        write(result, p.target_coding, row + x * result_size, load(p.spare + 4 * x) / norm, p.length - x)
+
+    def run(p: Rows) -> None:
+        for row in range(p.rows):
+            total = start()
+            for x in range(0, p.length, lanes):
+                total = fetch(p, total, p.source + row * p.length * source_size, x)
+            norm = norm_of(p, total)
+            for x in range(0, p.length, lanes):
+                deliver(p, norm, p.target + row * p.length * result_size, x)
+
+    return run

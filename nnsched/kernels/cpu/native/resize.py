@@ -1,0 +1,65 @@
+"""Resizes an image by tables of where each row and column comes from."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from nnsched.kernels.cpu.native.numbers import Coding, Storage, read, write
+from nnsched.kernels.simd import target
+from nnsched.kernels.simd.access import float32_at, int32_at, load, store
+from nnsched.kernels.simd.kernel import Kernel
+from nnsched.kernels.simd.records import Address
+from nnsched.kernels.simd.staging import staged, subroutine
+from nnsched.kernels.simd.value import Value, multiply_add
+
+BLEND_BYTES = 12
+"""A table has, for each output, two int32 offsets in the source and the second one's float32 weight."""
+
+
+class Resize(NamedTuple):
+    target: Address
+    source: Address
+    down: Address
+    rows: int
+    across: Address
+    columns: int
+    channels: int
+    coding: Coding
+
+
+@subroutine
+def _blend_at(table: int, at: int) -> tuple[int, int, float]:
+    entry = table + at * BLEND_BYTES
+    return int32_at(entry, 0), int32_at(entry, 1), float32_at(entry, 2)
+
+
+@Kernel
+def resize(bilinear: bool, storage: Storage) -> Callable[[Resize], None]:
+    lanes, size = target.current().lanes, storage.size
+
+    @staged
+    def sample(p: Any, to: Value, source: Value, down: Any, across: Any, count: Value) -> None:
+        def blend(first: Value, second: Value, weight: Value) -> Value:
+            return multiply_add(second, weight, first * (1 - weight))
+
+        def row(offset: Value) -> Value:
+            left, right = (read(storage, p.coding, source + offset + column, count) for column in across[:2])
+            return blend(left, right, across[2])
+
+        if bilinear:
+            write(storage, p.coding, to, blend(row(down[0]), row(down[1]), down[2]), count)
+        else:
+            store(to, load(source + down[0] + across[0], storage.dtype, count), count)
+
+    def run(p: Resize) -> None:
+        to = p.target
+        for y in range(p.rows):
+            down = _blend_at(p.down, y)
+            for x in range(p.columns):
+                across = _blend_at(p.across, x)
+                for channel in range(0, p.channels, lanes):
+                    sample(
+                        p, to + channel * size, p.source + channel * size, down, across, p.channels - channel
+                    )
+                to += p.channels * size
+
+    return run

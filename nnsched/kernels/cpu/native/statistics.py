@@ -1,0 +1,160 @@
+"""Kernels that combine many elements into one: pooling, and reductions along an axis."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from nnsched.kernels.cpu.native.formulas import maximum, minimum
+from nnsched.kernels.cpu.native.numbers import Coding, Storage, read, write
+from nnsched.kernels.simd import target
+from nnsched.kernels.simd.access import int32_at
+from nnsched.kernels.simd.kernel import Kernel
+from nnsched.kernels.simd.records import Address
+from nnsched.kernels.simd.staging import staged
+from nnsched.kernels.simd.value import (
+    F32,
+    Value,
+    across,
+    constant,
+    first_lane,
+    intrinsic,
+    lanes_below,
+    select,
+    splat,
+)
+
+
+class Statistic(NamedTuple):
+    neutral: float
+    combine: Callable[[Value, Value], Value]
+    term: Callable[[Value], Value] = lambda x: x
+    conclude: Callable[[Value, Value], Value] = lambda total, count: total
+
+    def start(self) -> Value:
+        return splat(constant(self.neutral, F32))
+
+
+STATISTICS = {
+    "sum": Statistic(0, Value.__add__),
+    "mean": Statistic(0, Value.__add__, conclude=Value.__truediv__),
+    "rms": Statistic(
+        0, Value.__add__, lambda x: x * x, lambda total, count: intrinsic("sqrt", total / count)
+    ),
+    "product": Statistic(1, Value.__mul__),
+    "max": Statistic(-math.inf, maximum),
+    "min": Statistic(math.inf, minimum),
+}
+
+
+class Pool(NamedTuple):
+    """`down` and `across` list, in int32, where each window starts and stops within the image."""
+
+    target: Address
+    source: Address
+    down: Address
+    rows: int
+    across: Address
+    columns: int
+    channels: int
+    row_bytes: int
+    source_coding: Coding
+    target_coding: Coding
+
+
+class Reduce(NamedTuple):
+    """From [outer, length, inner] to [outer, inner], for the first `width` along the last axis."""
+
+    target: Address
+    source: Address
+    outer: int
+    length: int
+    inner: int
+    width: int
+    source_coding: Coding
+    target_coding: Coding
+
+
+def _steps(name: str, source: Storage, result: Storage) -> tuple[staged, staged, staged]:
+    statistic = STATISTICS[name]
+
+    def add(p: Any, total: Value, address: Value, count: Value) -> Value:
+        return statistic.combine(total, statistic.term(read(source, p.source_coding, address, count)))
+
+    def conclude(p: Any, address: Value, total: Value, terms: Value, count: Value | None = None) -> None:
+        write(result, p.target_coding, address, statistic.conclude(total, terms), count)
+
+    return staged(statistic.start), staged(add), staged(conclude)
+
+
+@Kernel
+def pool(name: str, storage: Storage) -> Callable[[Pool], None]:
+    lanes, size = target.current().lanes, storage.size
+    start, add, conclude = _steps(name, storage, storage)
+
+    def run(p: Pool) -> None:
+        to, pixel_bytes = p.target, p.channels * size
+        for y in range(p.rows):
+            top, bottom = int32_at(p.down, 2 * y), int32_at(p.down, 2 * y + 1)
+            for x in range(p.columns):
+                left, right = int32_at(p.across, 2 * x), int32_at(p.across, 2 * x + 1)
+                for channel in range(0, p.channels, lanes):
+                    total, count = start(), p.channels - channel
+                    for row in range(top, bottom):
+                        line = p.source + row * p.row_bytes + channel * size
+                        for column in range(left, right):
+                            total = add(p, total, line + column * pixel_bytes, count)
+                    conclude(p, to + channel * size, total, (bottom - top) * (right - left), count)
+                to += pixel_bytes
+
+    return run
+
+
+@staged
+def _batch_size(length: Value) -> Value:
+    """Terms are combined in batches, which overlap in time, and lose less precision than one long sum."""
+    return (length >> 10) + 32
+
+
+@Kernel
+def reduce_columns(name: str, source: Storage, result: Storage) -> Callable[[Reduce], None]:
+    """Each lane has a result of its own."""
+    lanes, source_size, result_size = target.current().lanes, source.size, result.size
+    start, add, conclude = _steps(name, source, result)
+    combine = staged(STATISTICS[name].combine)
+
+    def run(p: Reduce) -> None:
+        batch = _batch_size(p.length)
+        for i in range(p.outer):
+            for x in range(0, p.width, lanes):
+                column, total = p.source + (i * p.length * p.inner + x) * source_size, start()
+                for first in range(0, p.length, batch):
+                    part = start()
+                    for j in range(first, min(first + batch, p.length)):
+                        part = add(p, part, column + j * p.inner * source_size, p.width - x)
+                    total = combine(total, part)
+                conclude(p, p.target + (i * p.inner + x) * result_size, total, p.length, p.width - x)
+
+    return run
+
+
+@Kernel
+def reduce_rows(name: str, source: Storage, result: Storage) -> Callable[[Reduce], None]:
+    """For an `inner` of 1: all lanes work on one result."""
+    lanes, source_size, result_size = target.current().lanes, source.size, result.size
+    start, add, conclude = _steps(name, source, result)
+    combine = staged(STATISTICS[name].combine)
+    add_some = staged(lambda p, total, at, count: select(lanes_below(count), add(p, total, at, count), total))
+    join_lanes = staged(lambda total: first_lane(across(total, combine)))
+
+    def run(p: Reduce) -> None:
+        batch = _batch_size(p.length // lanes) * lanes
+        for i in range(p.outer):
+            row, total = p.source + i * p.length * source_size, start()
+            for first in range(0, p.length, batch):
+                part = start()
+                for x in range(first, min(first + batch, p.length), lanes):
+                    part = add_some(p, part, row + x * source_size, p.length - x)
+                total = combine(total, part)
+            conclude(p, p.target + i * result_size, join_lanes(total), p.length)
+
+    return run
