@@ -1,16 +1,165 @@
-"""The processor as a device."""
+"""The processor as a device: native kernels on a pool of threads that all models share."""
 
 import os
+import threading
+from collections.abc import Sequence
+from typing import Any
 
-from nnsched.devices.interface import Capability, Costs
-from nnsched.devices.reference import ReferenceDevice
+import numpy as np
+
+from nnsched.core.errors import BadStateError, require
+from nnsched.core.fence import Fence, all_of
+from nnsched.devices.blocking import BlockingDevice, BlockingStep, WorkQueue
+from nnsched.devices.interface import Capability, Costs, DeviceType, PreparedStep, PrepareOptions, Request
+from nnsched.graph.graph import Graph
+from nnsched.graph.types import Array
+from nnsched.kernels.cpu.program import Context, Hooks, Program
+from nnsched.kernels.cpu.table import Table
+from nnsched.kernels.cpu.workers import Job, Solo, Workers
+from nnsched.memory.packing import strategy_for
+
+_INLINE_CYCLES = 300_000
+"""Work predicted to take less, some 100 µs, is quicker done than handed to a thread."""
 
 
-class CpuDevice(ReferenceDevice):
+class CpuDevice(BlockingDevice):
+    """Takes every operation. A rare one runs by its numpy definition, on a thread beside the pool."""
+
+    type = DeviceType.CPU
     capabilities = Capability.EXTERNALLY_MANAGED_MEMORY | Capability.MULTI_AXIS_PACKING
     costs = Costs(launch_seconds=50e-6)
+    stops_promptly = True
 
     def __init__(self, threads: int | None = None) -> None:
-        super().__init__()
-        self.name = "cpu"
+        """By default there is a thread for each core that this process may use."""
+        super().__init__("cpu")
+        valid = threads is None or (isinstance(threads, int) and 1 <= threads <= 1024)
+        require(valid, f"threads must be a whole number from 1 to 1024, not {threads!r}")
         self.threads = threads or len(os.sched_getaffinity(0))
+        self.queue = WorkQueue(self.name, threads=max(2, self.threads))
+        self._lock, self._users = threading.Lock(), 0
+        self.pool: Workers | None = None
+
+    def supports(self, graph: Graph) -> Sequence[str | None]:
+        return [None] * len(graph.operations)
+
+    def prepare(self, graph: Graph, options: PrepareOptions) -> PreparedStep:
+        context = Context(self.threads, options.packing or strategy_for(multi_axis=False))
+        step = CpuStep(self, Program(graph, context))
+        self.started_pool()
+        return step
+
+    def started_pool(self) -> Workers:
+        """Started by the first step to be prepared, since that may have to compile their loop."""
+        if workers := self.pool:
+            return workers
+        Workers.compile()
+        with self._lock:
+            if not self._users:
+                raise BadStateError("device cpu is not open")
+            self.pool = workers = self.pool or Workers(self.threads)
+        return workers
+
+    def open(self) -> None:
+        super().open()
+        with self._lock:
+            self._users += 1
+
+    def close(self) -> None:
+        with self._lock:
+            self._users -= 1
+            workers = None if self._users else self.pool
+            self.pool = self.pool if self._users else None
+        if workers:
+            workers.close()
+        super().close()
+
+
+class CpuStep(BlockingStep):
+    device: CpuDevice
+
+    def __init__(self, device: CpuDevice, program: Program) -> None:
+        super().__init__(device)
+        self.program = program
+        self.interpreted = program.warm()
+        self._solos: list[Solo] = []
+
+    def submit(self, request: Request, wait_for: Sequence[Fence]) -> Fence:
+        if all(fence.done() and not fence.error for fence in wait_for):
+            return self._start(request)
+        done, ready = Fence(), all_of(wait_for)
+
+        def give_up(stop: Fence) -> None:
+            ready.settle(stop.error)
+
+        def proceed(_: Fence) -> None:
+            request.stop.remove_callback(give_up)
+            (ready if ready.error else self._start(request)).add_callback(lambda run: done.settle(run.error))
+
+        request.stop.add_callback(give_up)
+        ready.add_callback(proceed)
+        return done
+
+    def _start(self, request: Request) -> Fence:
+        """A request that one table serves goes straight to the pool. Others need Python to lead them."""
+        inputs: list[Any] = [slot.array for slot in request.inputs]
+        table = self.program.ready_table(inputs)
+        if table is None or not (workers := self.device.pool) or not _fits(table, request):
+            return super().submit(request, ())
+        for slot, type_ in zip(request.outputs, table.outputs, strict=True):
+            if slot.array is None:
+                slot.array = np.empty(type_.extents, type_.dtype)
+        return _launch(workers, table, [*inputs, *(slot.array for slot in request.outputs)], request)
+
+    def execute(self, request: Request) -> None:
+        def run_table(table: Table, arguments: Sequence[Array]) -> None:
+            _launch(self.device.started_pool(), table, arguments, request).wait_sync()
+
+        hooks = Hooks(run_table, request.checkpoint, request.loop_timeout)
+        results = self.program.run([slot.array for slot in request.inputs], hooks)
+        for slot, result in zip(request.outputs, results, strict=True):
+            slot.fill(result)
+
+    def run_inline(self, inputs: Sequence[Array]) -> list[Array] | None:
+        table, workers = self.program.ready_table(inputs), self.device.pool
+        if table is None or table.cycles > _INLINE_CYCLES or not (workers and workers.is_idle):
+            return None
+        try:
+            solo = self._solos.pop()  # Taken out, so that no other thread uses it meanwhile.
+        except IndexError:
+            solo = Solo(table)
+        solo = solo if solo.table is table else Solo(table)
+        results = solo.run(inputs)
+        self._solos.append(solo)
+        return results
+
+
+def _fits(table: Table, request: Request) -> bool:
+    """Kernels check nothing, so each array must be just what the table was made for."""
+    return all(
+        slot.array is None
+        or (
+            slot.array.shape == type_.shape
+            and slot.array.dtype == type_.dtype
+            and slot.array.flags.c_contiguous
+        )
+        for slots, types in ((request.inputs, table.inputs), (request.outputs, table.outputs))
+        for slot, type_ in zip(slots, types, strict=True)
+    )
+
+
+def _launch(workers: Workers, table: Table, arguments: Sequence[Any], request: Request) -> Fence:
+    job = Job(table, arguments, request.priority, request.deadline, request.loop_timeout)
+
+    def stop(fence: Fence) -> None:
+        workers.stop(job, fence.error)
+
+    def leave(_: Fence) -> None:
+        request.on_promotion = None
+        request.stop.remove_callback(stop)
+
+    request.on_promotion = lambda: workers.promote(job, request.priority)
+    request.stop.add_callback(stop)
+    job.done.add_callback(leave)
+    workers.submit(job)
+    return job.done

@@ -1,0 +1,1 @@
+"""Convolutions and dense layers: fused with their neighbours, chained, and run band by band."""

@@ -1,0 +1,158 @@
+"""Decides which layers run together, and how their work is cut into tasks.
+
+A task takes one band of rows through all the layers of a chain, so that what lies between them never
+leaves the core's cache. The price is that rows which neighbouring bands share are computed twice.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nnsched.kernels.cpu.assembler import HANDOVER_CYCLES, TASK_CYCLES
+from nnsched.kernels.cpu.layers.engine import Engine
+from nnsched.kernels.cpu.layers.layer import Layer, reach
+from nnsched.kernels.cpu.layers.matrix import MatrixEngine
+from nnsched.kernels.cpu.layers.planar import PlanarEngine, is_depthwise
+from nnsched.kernels.simd import target
+from nnsched.memory.preference import round_up
+
+_LONGEST = 4
+_NEAR_BYTE, _FAR_BYTE = 0.02, 0.15
+"""Cycles to move a byte that is in the core's own cache, and one that is not."""
+_IMPORT_VECTOR = 4
+_LAYER_CYCLES = 400
+
+
+@dataclass(frozen=True)
+class Chain:
+    engines: Sequence[Engine]
+    band_rows: int
+    slices: Sequence[range]
+    """Of the output's channels. If there are several, only the first layer mixes channels."""
+    cycles: float
+    """Until the last thread is done."""
+    work: float
+
+
+class Rows(NamedTuple):
+    """The rows of a layer's source that a band needs: with the padding, and without."""
+
+    padded: range
+    real: range
+
+
+def source_rows(engines: Sequence[Engine], band: range) -> list[Rows]:
+    needs = []
+    for engine in reversed(engines):
+        down = engine.layer.shape.down
+        first = band.start * down.stride - down.before
+        padded = range(first, first + reach(down, len(band)) if band else first)
+        start = min(max(first, 0), padded.stop)
+        band = range(start, max(start, min(padded.stop, down.source)))
+        needs.append(Rows(padded, band))
+    return needs[::-1]
+
+
+def reads_in_place(engine: Engine) -> bool:
+    sweeps = engine.layer.shape.down, engine.layer.shape.across
+    unpadded = all(not sweep.before and reach(sweep, sweep.target) <= sweep.source for sweep in sweeps)
+    return unpadded and engine.may_read_in_place
+
+
+def _engine(layer: Layer) -> Engine:
+    return PlanarEngine(layer) if is_depthwise(layer) else MatrixEngine(layer)
+
+
+def chains(layers: Sequence[Layer], threads: int) -> list[Chain]:
+    """The quickest way to cut a string of layers into chains."""
+    engines = [_engine(layer) for layer in layers]
+    flat = [_engine(layer.flattened()) if layer.is_pointwise else None for layer in layers]
+    best: list[tuple[float, Chain | None]] = [(0, None)]
+    for stop in range(1, len(layers) + 1):
+        options = []
+        for start in reversed(range(max(0, stop - _LONGEST), stop)):
+            if start < stop - 1 and layers[start].shape.groups > 1 and not engines[start].is_channelwise:
+                break  # Its groups do not start on whole vectors.
+            flattened = [engine for engine in flat[start:stop] if engine]
+            members = flattened if len(flattened) == stop - start else engines[start:stop]
+            options += [(best[start][0] + chain.cycles, chain) for chain in _schedules(members, threads)]
+        best.append(min(options, key=lambda option: option[0]))
+    chosen: list[Chain] = []
+    while last := best[-1][1]:
+        chosen.append(last)
+        del best[-len(last.engines) :]
+    return chosen[::-1]
+
+
+def _schedules(engines: Sequence[Engine], threads: int) -> Iterator[Chain]:
+    shape, cuts = engines[-1].layer.shape, engines[0].cuts
+    height, channels = shape.down.target, engines[-1].layer.outputs
+    whole = _task(engines, range(height), channels)
+    pieces = round_up(math.ceil(whole.cycles / TASK_CYCLES), threads)
+    sliceable = all(engine.is_channelwise for engine in engines[1:])
+    for count in sorted({1, threads, pieces} if sliceable else {1}):
+        edges = sorted(
+            {min(cuts, key=lambda cut: abs(cut - channels * at / count)) for at in range(count + 1)}
+        )
+        slices = list(map(range, edges, edges[1:])) if count > 1 else [range(channels)]
+        widest = max(map(len, slices))
+        load = max(
+            whole.cycles / len(slices) / TASK_CYCLES / 1.2, 2 * whole.footprint / target.private_cache_bytes()
+        )
+        fewest = math.ceil(load)
+        even = round_up(fewest, threads // math.gcd(threads, len(slices) * shape.batch))
+        for bands in sorted({fewest, even}):
+            rows = min(height, round_up(math.ceil(height / bands), engines[-1].row_step))
+            yield _priced(
+                engines,
+                rows,
+                slices,
+                _task(engines, range(height)[rows:][:rows] if 2 * rows < height else range(rows), widest),
+                threads,
+            )
+
+
+class _Task(NamedTuple):
+    cycles: float
+    footprint: int
+    """The bytes that must stay in cache."""
+
+
+def _task(engines: Sequence[Engine], band: range, channels: int) -> _Task:
+    needs, sliced = source_rows(engines, band), channels < engines[-1].layer.outputs
+    cycles, sizes = 0.0, []
+    for engine, rows, made in zip(engines, needs, [*(each.real for each in needs[1:]), band], strict=True):
+        layer = engine.layer
+        inputs = channels if sliced and engine.is_channelwise else layer.inputs
+        sizes.append(engine.source_image(0, len(rows.padded), inputs)[1])
+        cycles += _LAYER_CYCLES + engine.cycles(len(made), channels if sliced else layer.outputs)
+        if engine is engines[0] and not reads_in_place(engine):
+            cycles += (
+                _IMPORT_VECTOR * len(rows.real) * layer.shape.across.source * inputs / target.current().lanes
+            )
+    return _Task(cycles, max(sizes[::2]) + max(sizes[1::2], default=0))
+
+
+def _priced(
+    engines: Sequence[Engine], rows: int, slices: Sequence[range], task: _Task, threads: int
+) -> Chain:
+    first, last, cache = engines[0].layer, engines[-1].layer, target.private_cache_bytes()
+    tasks = last.shape.batch * math.ceil(last.shape.down.target / rows) * len(slices)
+    rounds, weights = math.ceil(tasks / threads), sum(engine.weight_bytes for engine in engines) / len(slices)
+    # Weights are fetched ahead of their use, which hides some of the wait.
+    fetching = (
+        weights * _FAR_BYTE / 2 * (rounds if len(slices) > 1 or weights + task.footprint > 0.8 * cache else 1)
+    )
+    edges = (first.source_type.nbytes + last.target_type.nbytes) / min(tasks, threads)
+    moving = edges * (_FAR_BYTE if edges > cache / 2 else _NEAR_BYTE)
+    if tasks > 1 and threads > 1:
+        moving += HANDOVER_CYCLES + 2 * _NEAR_BYTE * edges
+    spilling = rounds * task.footprint * _FAR_BYTE * (task.footprint > 0.8 * cache)
+    return Chain(
+        engines,
+        rows,
+        slices,
+        rounds * task.cycles + fetching + moving + spilling,
+        tasks * task.cycles + weights * _FAR_BYTE,
+    )

@@ -1,0 +1,142 @@
+"""What runs a layer over a band of rows, and the images that it reads and writes."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from nnsched.graph.types import Array, TensorType
+from nnsched.kernels.cpu.assembler import Assembler
+from nnsched.kernels.cpu.layers.layer import Layer, reach
+from nnsched.kernels.cpu.native.ending import Ending, Output, Scaling
+from nnsched.kernels.simd import target
+from nnsched.kernels.simd.access import size_of
+from nnsched.kernels.simd.kernel import Call
+from nnsched.kernels.simd.records import NULL, Address
+
+
+class Format(NamedTuple):
+    dtype: str
+    zero: int = 0
+    """The element that stands for zero."""
+
+
+def format_of(type_: TensorType) -> Format:
+    return Format(type_.dtype.name, type_.zero_point)
+
+
+class Image(NamedTuple):
+    """Strides are in bytes; `block` leads from one vector of a pixel's channels to the next."""
+
+    address: Address
+    row: int
+    pixel: int
+    block: int
+    format: Format
+
+    def moved(self, rows: int = 0, pixels: int = 0, channels: int = 0) -> "Image":
+        blocks, rest = divmod(channels, target.current().lanes)
+        offset = (
+            rows * self.row + pixels * self.pixel + blocks * self.block + rest * size_of(self.format.dtype)
+        )
+        return Image(self.address + offset, *self[1:])
+
+
+def dense_image(address: Address, width: int, channels: int, format_: Format) -> Image:
+    size = size_of(format_.dtype)
+    return Image(address, width * channels * size, channels * size, target.current().lanes * size, format_)
+
+
+NO_IMAGE = Image(NULL, 0, 0, 0, Format("float32"))
+
+
+class Band(NamedTuple):
+    """Some rows and channels of a layer's output. Each image starts at the first of those that it has."""
+
+    source: Image
+    """With its padding."""
+    target: Image
+    residual: Image
+    rows: int
+    channels: range
+
+
+class Engine(ABC):
+    format = Format("float32")
+    """How it wants its source."""
+    is_channelwise = False
+    """Whether each output channel depends on that input channel alone. Its source is then in planes."""
+    may_read_in_place = False
+    cuts: Sequence[int]
+    """Where the output channels may be divided, both ends included."""
+    row_step = 1
+    """Bands whose height is a multiple of this waste nothing."""
+    weight_bytes: int
+
+    def __init__(self, layer: Layer) -> None:
+        self.layer = layer
+
+    @abstractmethod
+    def cycles(self, rows: int, channels: int) -> float:
+        """Roughly, with all data in cache."""
+
+    @abstractmethod
+    def calls(self, assembler: Assembler, band: Band) -> list[Call]: ...
+
+    @cached_property
+    def padded_width(self) -> int:
+        across = self.layer.shape.across
+        return max(reach(across, across.target), across.before + across.source)
+
+    def source_image(self, address: Address, rows: int, channels: int) -> tuple[Image, int]:
+        """Room for so many rows of the padded source, and its size with what may be read past its end."""
+        image = dense_image(address, self.padded_width, channels, self.format)
+        return image, rows * image.row + 4
+
+    @cached_property
+    def ending_cycles(self) -> float:
+        """For each vector of output."""
+        layer = self.layer
+        return 2 + 2 * layer.is_quantized + 3 * layer.has_second_step
+
+    @cached_property
+    def _scaling(self) -> Scaling:
+        return self.layer.scaling()
+
+    def ending(self, band: Band) -> Ending:
+        layer = self.layer
+        residual = None if layer.residual is None else band.residual.format.dtype
+        return Ending(band.target.format.dtype, layer.is_quantized, layer.formula, residual)
+
+    def output(self, band: Band, channels: range) -> Output:
+        """For some of the band's channels."""
+        to, residual = (image.moved(channels=channels.start - band.channels.start) for image in band[1:3])
+        residuals = min(self.layer.residual_channels, channels.stop) - channels.start
+        return Output(
+            to.address, to.block, len(channels), to.format.zero, residual.address, residuals, self._scaling
+        )
+
+
+def pixel_table(
+    assembler: Assembler, rows: int, width: int, tile: int, strides: Sequence[tuple[int, int]], *, wraps: bool
+) -> tuple[Address, int]:
+    """The offsets of each pixel by the (row, pixel) strides of source, target and residual, and the tiles.
+
+    A tile that `wraps` may run on into the next row.
+    """
+
+    def make() -> Array:
+        y, x = np.indices((rows, width)).reshape((2, 1, -1) if wraps else (2, rows, width))
+        whole_tiles = np.minimum(np.arange(math.ceil(x.shape[1] / tile) * tile), x.shape[1] - 1)
+        return np.stack([y * row + x * pixel for row, pixel in strides], -1)[:, whole_tiles].astype(np.int32)
+
+    tiles = math.ceil(rows * width / tile) if wraps else rows * math.ceil(width / tile)
+    return assembler.constant(("pixels", rows, width, tile, tuple(strides), wraps), make), tiles
+
+
+def band_strides(layer: Layer, band: Band) -> list[tuple[int, int]]:
+    source = band.source.row * layer.shape.down.stride, band.source.pixel * layer.shape.across.stride
+    return [source, band.target[1:3], band.residual[1:3]]

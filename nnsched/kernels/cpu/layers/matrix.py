@@ -1,0 +1,184 @@
+"""Runs a layer as a matrix product of pixels and packed weights."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from nnsched.graph.types import Array
+from nnsched.kernels.cpu.assembler import Assembler
+from nnsched.kernels.cpu.layers import tiles
+from nnsched.kernels.cpu.layers.engine import Band, Engine, Format, band_strides, format_of, pixel_table
+from nnsched.kernels.cpu.layers.layer import Layer
+from nnsched.kernels.cpu.native import dots
+from nnsched.kernels.cpu.native.ending import Ending, Output, Scaling
+from nnsched.kernels.cpu.native.product import Product, product
+from nnsched.kernels.simd import target
+from nnsched.kernels.simd.kernel import Call
+from nnsched.kernels.simd.records import NULL, Address
+
+
+class Rows(NamedTuple):
+    """Rows of float32."""
+
+    address: Address
+    stride: int
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Packed weights, and the taps at which they read the source: runs of `tap_steps` times four bytes."""
+
+    address: Address
+    channels: int
+    tap_steps: int
+    taps: Sequence[int] = (0,)
+    dot: dots.Dot = dots.FLOATS
+
+    def times(
+        self,
+        assembler: Assembler,
+        source: Address,
+        grid: tuple[int, int],
+        strides: Sequence[tuple[int, int]],
+        ending: Ending,
+        output: Callable[[range], Output],
+        channels: range | None = None,
+    ) -> list[Call]:
+        """Multiplies a grid of pixels, whose strides are as `pixel_table` takes them."""
+        calls, steps = [], len(self.taps) * self.tap_steps
+        for section, offset in tiles.panels_within(
+            self.channels, channels or range(self.channels), self.dot, steps
+        ):
+            rows, panel_bytes = (
+                tiles.tile_rows(math.prod(grid), section.columns),
+                section.panel_bytes(self.dot, steps),
+            )
+            pixels, count = pixel_table(assembler, *grid, rows, strides, wraps=True)
+            taps = assembler.numbers(self.taps), len(self.taps), 4 * self.tap_steps
+            weights = (
+                self.address + offset,
+                section.panels,
+                panel_bytes,
+                min(64, math.ceil(panel_bytes / count / steps)),
+            )
+            record = Product(source, pixels, count, *taps, *weights, output(section.channels))
+            calls.append(product(record, rows, section.columns, self.dot, ending))
+        return calls
+
+    def times_rows(
+        self,
+        assembler: Assembler,
+        count: int,
+        source: Rows,
+        result: Rows,
+        *,
+        addend: Rows | None = None,
+        limit: float = math.inf,
+        channels: range | None = None,
+    ) -> list[Call]:
+        """A plain product. `limit` bounds its magnitude before anything is added."""
+        added, scaling = (
+            addend or Rows(NULL, 0),
+            Scaling(-limit, limit, last_low=-math.inf, last_high=math.inf),
+        )
+
+        def output(part: range) -> Output:
+            to, other = result.address + 4 * part.start, added.address + 4 * part.start
+            return Output(to, target.current().vector_bytes, len(part), 0, other, len(part), scaling)
+
+        strides = [(rows.stride, 0) for rows in (source, result, added)]
+        ending = Ending("float32", residual="float32" if addend else None)
+        return self.times(assembler, source.address, (count, 1), strides, ending, output, channels)
+
+
+def _choose_dot(layer: Layer) -> dots.Dot:
+    weights, machine = layer.weights, target.current()
+
+    def fits_bytes() -> bool:
+        zero = weights.type.zero_point
+        return int(weights.filter.min()) - zero >= -128 and int(weights.filter.max()) - zero <= 127
+
+    if not layer.is_quantized:
+        few_rows = math.prod(layer.shape.output_shape[:3]) <= tiles.FEW_ROWS
+        return dots.NARROW if weights.type.kind.is_quantized and few_rows and fits_bytes() else dots.FLOATS
+    largest_sum = 255 * 255 * weights.filter[0].size + np.abs(weights.bias()).max()
+    if layer.source_type.dtype.itemsize > 1 or weights.type.dtype.itemsize > 1 or largest_sum >= 2**31:
+        return dots.FLOATS
+    if (machine.has_vnni or machine.emulate_byte_products) and fits_bytes():
+        return dots.QUADS
+    return dots.PAIRS if machine.is_x86 else dots.FLOATS
+
+
+class MatrixEngine(Engine):
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(layer)
+        shape, self._dot = layer.shape, _choose_dot(layer)
+        unsigned_zero = layer.source_type.zero_point + 128 * (layer.source_type.dtype == np.int8)
+        self.format = Format(self._dot.source, unsigned_zero if self._dot == dots.QUADS else 0)
+        # A row of the window is one run in the source, if nothing lies between its pixels.
+        self._joined = shape.across.taps if shape.groups == 1 and shape.across.dilation == 1 else 1
+        self._run = self._joined * shape.group_inputs
+        self._tap_steps = math.ceil(self._run / self._dot.depth)
+        self._steps = shape.down.taps * shape.across.taps // self._joined * self._tap_steps
+        self._group_bytes = tiles.packed_bytes(shape.group_outputs, self._dot, self._steps)
+        self.weight_bytes = shape.groups * self._group_bytes
+        self.may_read_in_place = (
+            self.format == format_of(layer.source_type) and self._run % self._dot.depth == 0
+        )
+        sections = tiles.sections(layer.outputs)
+        starts = [start for each in sections for start in each.channels[:: each.panel_channels]]
+        self.cuts = [*(starts if shape.groups == 1 else [0]), layer.outputs]
+        tile = tiles.tile_rows(2**20, sections[0].columns)
+        self.row_step = tile if shape.across.target == 1 else 1
+
+    def cycles(self, rows: int, channels: int) -> float:
+        shape = self.layer.shape
+        pixels, each = rows * shape.across.target, min(channels, shape.group_outputs)
+        return shape.groups * tiles.product_cycles(pixels, each, self._steps, self._dot, self.ending_cycles)
+
+    def calls(self, assembler: Assembler, band: Band) -> list[Call]:
+        layer, shape, source = self.layer, self.layer.shape, band.source
+        key = "matrix", self._dot, self._joined, layer.packing_key
+        weights = assembler.constant(key, self._packed, *layer.weights.origins)
+        taps = [
+            y * shape.down.dilation * source.row + x * shape.across.dilation * source.pixel
+            for y in range(shape.down.taps)
+            for x in range(0, shape.across.taps, self._joined)
+        ]
+        calls = []
+        for group in range(shape.groups):
+            first = group * shape.group_outputs
+            calls += Matrix(
+                weights + group * self._group_bytes, shape.group_outputs, self._tap_steps, taps, self._dot
+            ).times(
+                assembler,
+                source.moved(channels=group * shape.group_inputs).address,
+                (band.rows, shape.across.target),
+                band_strides(layer, band),
+                self.ending(band),
+                lambda part, first=first: self.output(band, range(first + part.start, first + part.stop)),  # type: ignore[misc]
+                band.channels if shape.groups == 1 else None,
+            )
+        return calls
+
+    def _packed(self) -> Array:
+        layer, dot, multipliers = self.layer, self._dot, self.layer.multipliers()
+        if dot == dots.FLOATS:
+            filter_, first_sums = layer.scaled_weights()
+        else:
+            filter_ = layer.weights.centred()
+            first_sums = layer.weights.bias() / (1 if layer.is_quantized else multipliers)
+            if self.format.zero:
+                first_sums -= self.format.zero * filter_.sum((1, 2, 3), np.int64)
+        runs = filter_.reshape(layer.outputs, -1, self._run)
+        if extra := -self._run % dot.depth:
+            runs = np.pad(runs, [(0, 0), (0, 0), (0, extra)])
+        parts = (
+            np.split(each, layer.shape.groups)
+            for each in (runs.reshape(layer.outputs, -1, dot.depth), first_sums, multipliers)
+        )
+        packed = [tiles.pack(dot, *group) for group in zip(*parts, strict=True)]
+        return np.concatenate(packed) if len(packed) > 1 else packed[0]

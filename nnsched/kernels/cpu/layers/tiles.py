@@ -1,0 +1,102 @@
+"""Chooses the register tiles of a matrix product, and packs weights for them."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from nnsched.graph.types import Array
+from nnsched.kernels.cpu.native import dots
+from nnsched.kernels.simd import target
+
+FEW_ROWS = 3
+"""Up to here, rows go one at a time."""
+
+
+class Section(NamedTuple):
+    """Output channels whose panels all have the same number of vectors."""
+
+    channels: range
+    columns: int
+
+    @property
+    def panel_channels(self) -> int:
+        return self.columns * target.current().lanes
+
+    @property
+    def panels(self) -> int:
+        return math.ceil(len(self.channels) / self.panel_channels)
+
+    def panel_bytes(self, dot: dots.Dot, steps: int) -> int:
+        return self.columns * (steps * dot.step_bytes + (1 + dot.is_scaled) * target.current().vector_bytes)
+
+
+def sections(channels: int) -> list[Section]:
+    """Panels of the usual width, then perhaps one other, so that no whole vector is wasted."""
+    lanes, usual = target.current().lanes, 3 if target.current().registers == 32 else 2
+    panels, rest = divmod(math.ceil(channels / lanes), usual)
+    if rest == 1 and panels:  # A panel of one vector loads as much as it multiplies.
+        panels, rest = panels - 1, usual + 1
+    split = min(channels, panels * usual * lanes)
+    parts = Section(range(split), usual), Section(range(split, channels), rest)
+    return [part for part in parts if part.channels]
+
+
+def tile_rows(pixels: int, columns: int) -> int:
+    """As many as the registers hold, up to eight, since each row needs a register for its address."""
+    if pixels <= FEW_ROWS:
+        return 1
+    most = min(8, (target.current().registers - 2) // columns - 1)
+    saves = most == 8 and math.ceil(pixels / 7) * 7 < 0.97 * math.ceil(pixels / 8) * 8
+    return 7 if saves else most
+
+
+def product_cycles(pixels: int, channels: int, steps: int, dot: dots.Dot, ending: float) -> float:
+    total, per_product = 0.0, 1 if dot == dots.PAIRS and not target.current().has_vnni else 0.5
+    for section in sections(channels):
+        rows = tile_rows(pixels, section.columns)
+        step = max(4, rows * section.columns * per_product, 0.7 * (rows + section.columns))
+        total += (
+            section.panels * math.ceil(pixels / rows) * (steps * step + rows * section.columns * ending + 25)
+        )
+    return total
+
+
+def pack(dot: dots.Dot, matrix: Array, first_sums: Array, multipliers: Array) -> Array:
+    """The bytes of all the panels for a matrix of [output channel, step, `dot.depth`]."""
+    blocks = []
+    for section in sections(len(matrix)):
+
+        def panels(values: Array, dtype: str, section: Section = section) -> Array:
+            own, room = (
+                values[section.channels.start : section.channels.stop],
+                section.panels * section.panel_channels,
+            )
+            if len(own) < room:
+                own = np.concatenate([own, np.zeros((room - len(own), *own.shape[1:]), own.dtype)])
+            words = np.ascontiguousarray(own, dtype).view(f"u{own.shape[-1] * np.dtype(dtype).itemsize}")
+            turned = words.reshape(section.panels, section.panel_channels, -1).mT
+            return np.ascontiguousarray(turned).reshape(section.panels, -1).view(np.uint8)
+
+        parts = [panels(first_sums[:, None], dot.sums), panels(matrix, dot.weights)]
+        parts += [panels(multipliers[:, None], "float32")] * dot.is_scaled
+        blocks.append(np.concatenate(parts, axis=1).reshape(-1))
+    return np.concatenate(blocks) if len(blocks) > 1 else blocks[0]
+
+
+def panels_within(total: int, wanted: range, dot: dots.Dot, steps: int) -> list[tuple[Section, int]]:
+    """The sections that make up some whole panels of the channels, and where each starts in the weights."""
+    found, offset = [], 0
+    for section in sections(total):
+        channels = range(max(section.channels.start, wanted.start), min(section.channels.stop, wanted.stop))
+        if channels:
+            skipped = (channels.start - section.channels.start) // section.panel_channels
+            found.append(
+                (Section(channels, section.columns), offset + skipped * section.panel_bytes(dot, steps))
+            )
+        offset += section.panels * section.panel_bytes(dot, steps)
+    return found
+
+
+def packed_bytes(channels: int, dot: dots.Dot, steps: int) -> int:
+    return sum(section.panels * section.panel_bytes(dot, steps) for section in sections(channels))

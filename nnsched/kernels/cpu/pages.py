@@ -1,0 +1,28 @@
+"""Memory for kernels to work in."""
+
+import mmap
+from contextlib import suppress
+
+import numpy as np
+
+from nnsched.graph.types import Array
+
+ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
+
+
+def address_of(array: Array) -> int:
+    return int(array.ctypes.data)
+
+
+def allocate(size: int) -> Array:
+    """Zeroed bytes on a cache line. Large ones lie on huge pages, which also fill the cache evenly."""
+    if size < _HUGE_PAGE // 8:
+        alignment, raw = ALIGNMENT, np.zeros(size + ALIGNMENT, np.uint8)
+    else:
+        pages = mmap.mmap(-1, (size // _HUGE_PAGE + 2) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        with suppress(OSError):  # The kernel may be built without them.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        alignment, raw = _HUGE_PAGE, np.frombuffer(pages, np.uint8)
+    start = -address_of(raw) % alignment
+    return raw[start : start + size]

@@ -1,0 +1,1 @@
+"""How each family of operations becomes kernel calls. Each module lists its `RULES`."""

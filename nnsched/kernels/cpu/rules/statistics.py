@@ -1,0 +1,121 @@
+"""Pooling, reductions and normalisation."""
+
+import itertools
+import math
+
+import numpy as np
+
+from nnsched.graph.types import Kind, TensorType
+from nnsched.kernels.cpu.assembler import Assembler
+from nnsched.kernels.cpu.native.normalize import Rows, softmax, unit_length
+from nnsched.kernels.cpu.native.statistics import Pool, Reduce, pool, reduce_columns, reduce_rows
+from nnsched.kernels.cpu.places import Places, Rule, Site, all_real
+from nnsched.kernels.cpu.strided import View, coding_of, view_of
+from nnsched.kernels.simd import target
+from nnsched.kernels.simd.kernel import Call
+from nnsched.ops.families.normalization import SMALLEST_NORM
+from nnsched.ops.families.pooling import pool_sweeps
+from nnsched.ops.families.reduction import reduced_axes
+from nnsched.ops.numeric import activation_range
+
+POOLS = {"AVERAGE_POOL_2D": "mean", "MAX_POOL_2D": "max", "L2_POOL_2D": "rms"}
+NORMALIZATIONS = ("SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION")
+_REDUCTIONS = {
+    "MEAN": "mean",
+    "REDUCE_SUM": "sum",
+    "REDUCE_PROD": "product",
+    "REDUCE_MAX": "max",
+    "REDUCE_MIN": "min",
+}
+
+
+def _vectors(elements: int) -> int:
+    return math.ceil(elements / target.current().lanes)
+
+
+def _reduce(assembler: Assembler, name: str, to: View, source: View, shape: tuple[int, int, int]) -> None:
+    """Along the middle axis of the shape."""
+    outer, length, inner = shape
+    kernel = reduce_rows if inner == 1 else reduce_columns
+
+    def part(first: int, count: int, column: int, width: int) -> list[Call]:
+        result = to.address + (first * inner + column) * to.storage.size
+        terms = source.address + (first * length * inner + column) * source.storage.size
+        record = Reduce(result, terms, count, length, inner, width, source.coding, to.coding)
+        return [kernel(record, name, source.storage, to.storage)]
+
+    cycles = 4 * outer * (_vectors(length) if inner == 1 else length * _vectors(inner))
+    if outer > 1:
+        assembler.share(outer, cycles, lambda start, stop: part(start, stop - start, 0, inner))
+    else:
+        assembler.share(
+            inner, cycles, lambda start, stop: part(0, 1, start, stop - start), target.current().lanes
+        )
+
+
+def _reduction(places: Places, site: Site) -> None:
+    """One pass for each run of neighbouring axes, innermost first."""
+    shape, axes = list(site.call.shape()), reduced_axes(site.call)
+    runs = [
+        [axis for _, axis in run]
+        for _, run in itertools.groupby(enumerate(axes), lambda each: each[1] - each[0])
+    ]
+    source = places.view(site.source())
+    for left, run in reversed(list(enumerate(runs or [[len(shape)]]))):
+        start, stop = run[0], run[-1] + 1
+        outer, length, inner = math.prod(shape[:start]), math.prod(shape[start:stop]), math.prod(shape[stop:])
+        del shape[start:stop]
+        partial = TensorType(Kind.FLOAT32, (outer, inner))
+        to = view_of(places.assembler.buffer(partial.nbytes), partial) if left else places.view(site.result)
+        _reduce(places.assembler, _REDUCTIONS[site.operation.kind], to, source, (outer, length, inner))
+        source = to
+
+
+def _pooling(places: Places, site: Site) -> None:
+    call, assembler, name = site.call, places.assembler, POOLS[site.operation.kind]
+    (batch, height, width, channels), (down, across) = call.shape(), pool_sweeps(call)
+    source = places.view(site.source())
+    to = places.view(site.result)._replace(coding=coding_of(call.output, activation_range(call)))
+    windows = [np.column_stack(sweep.bounds()) for sweep in (down, across)]
+    if [each.tolist() for each in windows] == [[[0, height]], [[0, width]]]:
+        _reduce(assembler, name, to, source, (batch, height * width, channels))
+        return
+    # The batch is one tall image, whose windows do not cross from one picture to the next.
+    rows = assembler.numbers(np.add.outer(np.arange(batch) * height, windows[0]))
+    columns, pixel_bytes = assembler.numbers(windows[1]), channels * to.storage.size
+
+    def part(start: int, stop: int) -> list[Call]:
+        result = to.address + start * across.target * pixel_bytes
+        geometry = rows + 8 * start, stop - start, columns, across.target, channels, width * pixel_bytes
+        return [pool(Pool(result, source.address, *geometry, source.coding, to.coding), name, to.storage)]
+
+    taps = min(down.taps, height) * min(across.taps, width)
+    assembler.share(
+        batch * down.target, batch * down.target * across.target * _vectors(channels) * (8 + 3 * taps), part
+    )
+
+
+def _normalization(places: Places, site: Site) -> None:
+    call, kind = site.call, site.operation.kind
+    source, to, length = places.view(site.source()), places.view(site.result), call.shape()[-1]
+    spare = places.assembler.scratch(4 * length)
+
+    def part(start: int, stop: int) -> list[Call]:
+        addresses = (each.address + start * length * each.storage.size for each in (to, source))
+        parameter = call.attrs.get("beta", SMALLEST_NORM)
+        record = Rows(
+            next(addresses), next(addresses), spare, stop - start, length, parameter, source.coding, to.coding
+        )
+        if kind == "L2_NORMALIZATION":
+            return [unit_length(record, source.storage, to.storage)]
+        return [softmax(record, kind == "LOG_SOFTMAX", source.storage, to.storage)]
+
+    rows = call.output.size // length
+    places.assembler.share(rows, rows * (60 + 20 * _vectors(length)), part)
+
+
+RULES = {
+    **dict.fromkeys(_REDUCTIONS, Rule(_reduction, all_real)),
+    **dict.fromkeys(POOLS, Rule(_pooling, all_real)),
+    **dict.fromkeys(NORMALIZATIONS, Rule(_normalization, all_real)),
+}

@@ -1,0 +1,89 @@
+"""A graph with fixed shapes, as native commands. One table serves any number of runs at once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nnsched.core.errors import Error
+from nnsched.graph.types import Array, TensorType
+from nnsched.kernels.cpu import pages
+from nnsched.kernels.simd.records import BUFFER_SHIFT, SCRATCH
+
+LOOP_TIMEOUT = 2 << BUFFER_SHIFT
+"""The buffer that holds a run's loop timeout. The inputs' buffers follow it, then the outputs'."""
+FIRST_ARGUMENT = 3
+
+Failure = Callable[[float], Error]
+"""Explains a kernel's failure, given the run's loop timeout."""
+
+_SPARE_FRAMES = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    inputs: tuple[TensorType, ...]
+    outputs: tuple[TensorType, ...]
+    commands: Array
+    tasks: Array
+    """The address of each task's first call, and of the end of the last."""
+    bases: Array
+    """For each buffer: its address, or for those in `placed`, its offset in its bin."""
+    placed: tuple[Array, ...]
+    """The buffers in each bin. A run has bins of its own: its arena."""
+    bin_bytes: tuple[int, ...]
+    scratch_bytes: int
+    """For each thread."""
+    threads: int
+    cycles: float
+    """A rough prediction, for one thread."""
+    failures: Mapping[int, Failure]
+    owned: tuple[object, ...]
+    """What the addresses point into."""
+    spare_frames: list["Frame"] = field(default_factory=list)
+
+    @property
+    def arena_bytes(self) -> int:
+        return sum(self.bin_bytes)
+
+    @property
+    def run_bytes(self) -> int:
+        return self.arena_bytes + self.threads * self.scratch_bytes
+
+    def take_frame(self) -> "Frame":
+        try:
+            return self.spare_frames.pop()
+        except IndexError:
+            return Frame(self)
+
+    def give_back(self, frame: "Frame") -> None:
+        if len(self.spare_frames) < _SPARE_FRAMES:
+            self.spare_frames.append(frame)
+
+
+class Frame:
+    """All the memory of one run, apart from its inputs and outputs."""
+
+    def __init__(self, table: Table) -> None:
+        self._memory = pages.allocate(pages.ALIGNMENT + table.run_bytes)
+        self._loop_timeout = self._memory[:8].view(np.int64)
+        self._bases = table.bases.copy()
+        self._bases[LOOP_TIMEOUT >> BUFFER_SHIFT] = start = pages.address_of(self._memory)
+        start += pages.ALIGNMENT
+        for buffers, size in zip(table.placed, table.bin_bytes, strict=True):
+            self._bases[buffers] += start
+            start += size
+        self._bases[SCRATCH >> BUFFER_SHIFT] = start
+        self.job_fields = (
+            pages.address_of(table.commands),
+            len(table.commands),
+            pages.address_of(table.tasks),
+            pages.address_of(self._bases),
+            table.scratch_bytes,
+        )
+
+    def bind(self, arguments: Sequence[Array], loop_timeout: float) -> None:
+        """`arguments` are the inputs, then the outputs."""
+        self._loop_timeout[0] = int(loop_timeout * 1e9)
+        for buffer, array in enumerate(arguments, FIRST_ARGUMENT):
+            self._bases[buffer] = array.ctypes.data

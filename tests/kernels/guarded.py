@@ -1,0 +1,84 @@
+"""Runs a model on native kernels alone, with guards around all memory, and holds it against the reference."""
+
+import ctypes
+import mmap
+from contextlib import closing
+from unittest import mock
+
+import numpy as np
+
+from nnsched.kernels.cpu import pages
+from nnsched.kernels.cpu.program import Context, Program
+from nnsched.kernels.cpu.table import Frame
+from nnsched.kernels.cpu.workers import Job, Workers
+from nnsched.memory.packing import strategy_for
+from nnsched.ops.reference import run_graph
+
+POISON = 0xFF
+"""NaN as a float, so a result that depends on unwritten memory cannot pass."""
+
+
+def guarded_bytes(size):
+    """Poisoned bytes that end where a forbidden page begins, and the guard bytes before them."""
+    length = (size // mmap.PAGESIZE + 2) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, length + mmap.PAGESIZE), np.uint8)
+    memory[:length] = POISON
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + length), mmap.PAGESIZE, 0) == 0
+    return memory[length - size : length], memory[: length - size]
+
+
+def random_values(rng, shape, dtype):
+    dtype = np.dtype(dtype)
+    if dtype.kind == "f":
+        return np.asarray(rng.standard_normal(shape), dtype)
+    if dtype.kind == "b":
+        return np.asarray(rng.random(shape) < 0.5)
+    limits = np.iinfo(dtype)
+    return np.asarray(
+        rng.integers(max(limits.min, -30000), min(limits.max, 30000), shape, endpoint=True), dtype
+    )
+
+
+def table_of(model, threads=1):
+    program = Program(model.graph, Context(threads, strategy_for(multi_axis=True)))
+    assert program.warm() == []
+    table = program.ready_table([np.empty(t.extents, t.dtype) for t in model.graph.types(model.graph.inputs)])
+    assert table is not None
+    return table
+
+
+def run_guarded(table, inputs):
+    guards, arrays = [], []
+
+    def allocate(size):
+        data, guard = guarded_bytes(size)
+        guards.append(guard)
+        return data
+
+    for type_ in (*table.inputs, *table.outputs):
+        arrays.append(allocate(type_.nbytes).view(type_.dtype).reshape(type_.extents))
+    for array, value in zip(arrays, inputs, strict=False):
+        array[...] = value
+    with mock.patch.object(pages, "allocate", allocate):
+        table.spare_frames[:] = [Frame(table)]
+    with closing(Workers(table.threads)) as workers:
+        workers.submit(job := Job(table, arrays))
+        job.done.wait_sync(60)
+    assert all((guard == POISON).all() for guard in guards)
+    for array, value in zip(arrays, inputs, strict=False):
+        assert array.tobytes() == value.tobytes()
+    return arrays[len(inputs) :]
+
+
+def check(model, inputs=None, *, threads=1, units=1):
+    """`units` is for quantised outputs. Gives the table."""
+    graph, rng = model.graph, np.random.default_rng(0)
+    inputs = inputs or [random_values(rng, type_.extents, type_.dtype) for type_ in graph.types(graph.inputs)]
+    table = table_of(model, threads)
+    pairs = zip(run_guarded(table, inputs), run_graph(graph, inputs), graph.types(graph.outputs), strict=True)
+    for actual, expected, type_ in pairs:
+        largest = np.abs(expected[np.isfinite(expected)].astype(float)).max(initial=1)
+        share = {"float32": 1e-5, "float16": 2e-3}.get(type_.dtype.name, 0)
+        tolerance = units if type_.kind.is_quantized else share * largest
+        np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol=0, atol=tolerance)
+    return table

@@ -1,0 +1,222 @@
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from nnsched import ModelBuilder
+from nnsched.kernels.cpu.layers import chains, matrix
+from nnsched.kernels.cpu.native import dots
+from nnsched.kernels.cpu.native.ending import Ending
+from nnsched.kernels.cpu.native.product import Product, product
+from nnsched.kernels.cpu.program import Context, Program
+from nnsched.kernels.simd import compiler, target
+from nnsched.memory.packing import strategy_for
+from tests.kernels.guarded import check
+
+LANES = target.current().lanes
+TYPES = ["float32", "int8", "uint8"]
+
+
+class Layers:
+    """Builds layers whose values stay well spread, in any element type."""
+
+    def __init__(self, dtype="float32", seed=0):
+        self.b, self.dtype, self.rng = ModelBuilder(), dtype, np.random.default_rng(seed)
+        self.is_float = dtype.startswith("float")
+
+    def coding(self):
+        if self.is_float:
+            return {}
+        if self.dtype == "int16":
+            return {"scale": 1 / 6000}
+        middle = 128 if self.dtype == "uint8" else 0
+        return {"scale": self.rng.uniform(0.02, 0.03), "zero_point": middle + int(self.rng.integers(-9, 9))}
+
+    def input(self, *shape, name="x"):
+        return self.b.input(name, shape, self.dtype, **self.coding())
+
+    def weights(self, x, shape, axis=0):
+        real = self.rng.standard_normal(shape) / math.sqrt(math.prod(shape) / shape[axis])
+        bias = self.rng.standard_normal(shape[axis]) / 2
+        if self.is_float:
+            return self.b.constant(real, self.dtype), self.b.constant(bias, self.dtype)
+        scale = np.abs(real).max() / 150 if self.dtype == "uint8" else np.abs(real).max() / 127
+        if self.dtype == "uint8":  # Without its zero point, this does not fit in a signed byte.
+            weights = self.b.constant(real, "uint8", scale=scale, zero_point=100)
+        else:
+            scale = scale * self.rng.uniform(1, 2, shape[axis])
+            weights = self.b.constant(real, "int8", scale=scale, axis=axis)
+        return weights, np.rint(bias / scale / x.type.scale).astype(np.int32)
+
+    def conv(self, x, channels, size=(1, 1), **attrs):
+        groups = attrs.get("groups", 1)
+        operation = self.b.grouped_conv_2d if groups > 1 else self.b.conv_2d
+        depth = x.shape[1 if attrs.get("nchw") else 3] // groups
+        return operation(x, *self.weights(x, (channels, *size, depth)), **attrs, **self.coding())
+
+    def depthwise(self, x, size=(3, 3), **attrs):
+        shape = 1, *size, x.shape[3] * attrs.get("depth_multiplier", 1)
+        return self.b.depthwise_conv_2d(x, *self.weights(x, shape, 3), **attrs, **self.coding())
+
+    def dense(self, x, units, **attrs):
+        return self.b.fully_connected(x, *self.weights(x, (units, x.shape[-1])), **attrs, **self.coding())
+
+    def bottleneck(self, x, wide, narrow, stride=1):
+        y = self.depthwise(self.conv(x, wide, activation="relu6"), padding="same", stride=stride)
+        y = self.conv(y, narrow)
+        return self.b.add(x, y, **self.coding()) if y.shape == x.shape else y
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("vectors", [1, 2, 3, 4, 5])
+def test_products_below_at_and_above_each_tile(dtype, vectors):
+    for rows, depth, spare in zip(
+        (1, 3, 5, 6, 7, 8, 9, 17), (1, 2, 3, 4, 5, 8, 33, 7), (-1, 0, 1) * 3, strict=False
+    ):
+        net = Layers(dtype, rows)
+        check(net.b.build(net.dense(net.input(rows, depth), vectors * LANES + spare, activation="relu")))
+
+
+WINDOWS = [
+    {"size": (3, 3), "padding": "same"},
+    {"size": (3, 3), "padding": "same", "stride": 2},
+    {"size": (5, 5), "padding": "valid"},
+    {"size": (2, 3), "padding": "same", "dilation": (2, 3)},
+    {"size": (1, 1), "stride": (3, 2)},
+    {"size": (1, 9), "padding": "same"},
+    {"size": (2, 3), "pad_top": 5, "pad_bottom": 4, "pad_left": 0, "pad_right": 6},
+]
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("window", WINDOWS, ids=str)
+def test_windows(dtype, window):
+    for width, channels in ((7, 3), (8, LANES), (9, LANES + 1), (14, 2 * LANES - 1)):
+        net = Layers(dtype, width)
+        x = net.input(2, 6, width, channels)
+        check(net.b.build(net.conv(x, 2 * LANES - 3, **window), net.depthwise(x, **window)))
+
+
+@pytest.mark.parametrize("dtype", [*TYPES, "int16"])
+def test_groups_multipliers_and_channels_first(dtype):
+    net = Layers(dtype)
+    x = net.input(2, 6, 7, 12)
+    grouped = net.conv(x, 15, (3, 3), groups=3, padding="same")
+    check(net.b.build(grouped, net.depthwise(x, depth_multiplier=3), net.conv(x, 5, (3, 3), nchw=True)))
+
+
+@pytest.mark.skipif(not target.current().has_float16, reason="this processor cannot convert float16")
+def test_float16():
+    net = Layers("float16")
+    check(net.b.build(net.bottleneck(net.input(1, 9, 9, 5), 20, 5)))
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(
+    ("size", "stride", "padding"), [(2, 2, "same"), (3, 2, "same"), (4, 3, "valid"), (3, 1, "same")]
+)
+def test_transposed_convolution(dtype, size, stride, padding):
+    net = Layers(dtype)
+    x = net.input(2, 5, 4, 6)
+    y = net.b.transpose_conv_2d(
+        x, *net.weights(x, (3, size, size, 6)), stride=stride, padding=padding, **net.coding()
+    )
+    check(net.b.build(y))
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_hybrid_weights(rows):
+    net = Layers()
+    weights = net.b.constant(net.rng.standard_normal((37, 21)), "int8", scale=net.rng.uniform(0.03, 0.04, 37))
+    check(net.b.build(net.b.fully_connected(net.input(rows, 21), weights, np.arange(37, dtype=np.float32))))
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("cache", [8 << 10, 64 << 10, 1 << 20])
+def test_chains_give_the_same_results_however_they_are_cut(dtype, threads, cache, monkeypatch):
+    monkeypatch.setattr(target, "private_cache_bytes", lambda: cache)
+    monkeypatch.setattr(chains, "HANDOVER_CYCLES", 0)
+    net = Layers(dtype)
+    x = net.conv(net.input(2, 45, 38, 3), 10, (3, 3), stride=2, padding="same")
+    x = net.bottleneck(net.bottleneck(x, 7 * LANES + 3, 10), 40, 12, stride=2)
+    check(net.b.build(x), threads=threads, units=3)
+
+
+def test_a_chain_keeps_its_wide_tensors_out_of_the_arena():
+    net = Layers()
+    x = net.input(1, 96, 96, 8)
+    assert check(net.b.build(net.bottleneck(x, 96, 8))).arena_bytes == 0
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("activation", ["hard_swish", "logistic", "leaky_relu", "relu1"])
+def test_activations_fuse(dtype, activation):
+    net = Layers(dtype)
+    y = getattr(net.b, activation)(net.conv(net.input(1, 4, 6, 8), LANES + 2), **net.coding())
+    assert check(net.b.build(y), units=2).arena_bytes == 0
+
+
+def test_padding_bias_and_residual_fuse():
+    net = Layers()
+    x = net.input(1, 9, 9, 5)
+    y = net.conv(net.b.pad(x, paddings=[[0, 0], [2, 0], [1, 1], [0, 0]]), 40, (3, 3))
+    y = net.b.add(y, np.arange(40, dtype=np.float32))
+    y = net.b.relu(net.b.add(net.b.pad(x, paddings=[[0, 0], [0, 0], [0, 0], [0, 35]]), y))
+    assert check(net.b.build(y)).arena_bytes == 0
+
+
+def test_what_is_read_twice_is_not_fused_away():
+    net = Layers()
+    y = net.conv(net.input(1, 5, 5, 4), 4)
+    check(net.b.build(net.b.add(y, y), net.b.relu(y), net.conv(y, 4), y))
+
+
+@pytest.mark.parametrize("axis", [1, 3])
+def test_layers_write_straight_into_a_concatenation(axis):
+    net = Layers()
+    x = net.input(1, 6, 6, 5)
+    joined = net.b.concatenation(net.conv(x, 5), net.depthwise(x, padding="same"), net.conv(x, 5), axis=axis)
+    assert check(net.b.build(net.b.reshape(joined, shape=[-1]))).arena_bytes == 0
+
+
+@pytest.fixture
+def byte_products(monkeypatch):
+    emulating = replace(target.current(), emulate_byte_products=True)
+    monkeypatch.setattr(target, "current", lambda: emulating)
+    chosen, choose = [], matrix._choose_dot
+    monkeypatch.setattr(matrix, "_choose_dot", lambda layer: chosen.append(choose(layer)) or chosen[-1])
+    return chosen
+
+
+def test_the_path_for_vnni(byte_products):
+    net = Layers("int8")
+    x = net.input(1, 11, 9, 7)
+    check(net.b.build(net.conv(x, 21, (3, 3), padding="same"), net.bottleneck(x, 50, 7)), units=3)
+    b = ModelBuilder()
+    weights = b.constant(net.rng.standard_normal((19, 8)), "uint8", scale=0.03, zero_point=128)
+    x = b.input("x", (9, 8), "uint8", scale=0.02, zero_point=77)
+    check(b.build(b.fully_connected(x, weights, scale=0.1, zero_point=120)))
+    assert set(byte_products) == {dots.QUADS}
+
+
+@pytest.mark.skipif(not target.current().is_x86, reason="VNNI is x86's")
+@pytest.mark.parametrize(("dot", "instruction"), [(dots.QUADS, "vpdpbusd"), (dots.PAIRS, "vpdpwssd")])
+@pytest.mark.parametrize(
+    ("cpu", "features"), [("cascadelake", "+avx512bw,+avx512vl,+avx512vnni"), ("alderlake", "+avx2,+avxvnni")]
+)
+def test_vnni_instructions_are_used(dot, instruction, cpu, features, monkeypatch):
+    machine = replace(target.current(), cpu=cpu, features=features)
+    monkeypatch.setattr(target, "current", lambda: machine)
+    module = compiler.optimised(product.make(6, 2, dot, Ending("int8", True)), Product, "kernel", machine)
+    assert compiler.machine_for(machine).emit_assembly(module).count(instruction) == 12
+
+
+def test_shapes_share_their_packed_weights():
+    net = Layers()
+    model = net.b.build(net.dense(net.b.input("x", (10, 300)), 200))
+    program = Program(model.graph, Context(1, strategy_for(multi_axis=True)))
+    tables = [program.schedule([np.empty((rows, 300), np.float32)]).table for rows in (10, 25)]
+    first, second = (max(table.owned[1:], key=lambda constant: constant.data.nbytes) for table in tables)
+    assert first is second
