@@ -43,7 +43,7 @@ def constant(value, dtype=None, scale=None, zero_point=0, **more):
     return result
 
 
-def operator(name, inputs, outputs, options=None, *, intermediates=(), **fields):
+def operator(name, /, inputs, outputs, options=None, *, intermediates=(), **fields):
     """`options` names the schema's table for `fields`; for a custom operator it is its bytes."""
     return name, list(inputs), list(outputs), list(intermediates), options, fields
 
@@ -107,7 +107,7 @@ def run_litert(data, inputs, *, reference=True):
     return invoke(litert(data, reference=reference), inputs)
 
 
-def _made(table, **fields):
+def _made(table, /, **fields):
     made = getattr(schema, f"{table}T")()
     for name, value in fields.items():
         assert hasattr(made, name), f"{table} has no field {name}"
@@ -167,6 +167,9 @@ def _operator(model, numbers, name, inputs, outputs, intermediates, options, fie
     )
     if is_custom:
         made.customOptions = list(options or b"")
+    elif hasattr(schema.BuiltinOptions2, options or ""):
+        made.builtinOptions2Type = getattr(schema.BuiltinOptions2, options)
+        made.builtinOptions2 = _made(options, **fields)
     elif options:
         made.builtinOptionsType = getattr(schema.BuiltinOptions, options)
         made.builtinOptions = _made(options, **fields)

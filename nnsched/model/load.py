@@ -23,7 +23,7 @@ def load(
     if isinstance(source, str | os.PathLike):
         path = Path(os.fsdecode(source))
         with concerning(_printable(str(path))):
-            return model_from_tflite(_read(path), path.name, signature)
+            return model_from_tflite(_read(path), _printable(path.name), signature)
     with concerning("the model's bytes"):
         return model_from_tflite(_copy(source), "model", signature)
 

@@ -199,6 +199,7 @@ BUILTINS: Mapping[str, Converter] = {
     "SPARSE_TO_DENSE": _as(operands="indices output_shape values default_value"),
     "SPLIT": _as(operands="axis input"),
     "SPLIT_V": _as(operands="input size_splits axis"),
+    "STABLEHLO_COMPOSITE": control.convert_composite,
     "STRIDED_SLICE": _as(operands="input begin end strides"),
     "SUM": _as("REDUCE_SUM", "input axes"),
     "SVDF": recurrent.convert,

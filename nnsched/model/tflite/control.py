@@ -1,10 +1,10 @@
-"""IF, WHILE and resource variables. A variable that a subgraph uses is passed in and out like any value."""
+"""Subgraphs and resource variables. A variable that a subgraph uses is passed in and out like any value."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nnsched.core.errors import concerning, require
-from nnsched.graph.graph import Graph, Tensor
+from nnsched.graph.graph import Graph
 from nnsched.graph.types import TensorType
 from nnsched.model.tflite.node import Node
 from nnsched.model.tflite.scope import Scope, Variable
@@ -16,6 +16,7 @@ CALLED_SUBGRAPHS = {
     "IF": ("then_subgraph", "else_subgraph"),
     "WHILE": ("cond_subgraph", "body_subgraph"),
     "CALL_ONCE": ("init_subgraph",),
+    "STABLEHLO_COMPOSITE": ("decomposition_subgraph",),
 }
 """The options by which each operator names subgraphs."""
 
@@ -99,6 +100,23 @@ def convert_while(node: Node) -> None:
     node.emit("WHILE", inputs, _outputs(node, handles, assigned), graphs)
 
 
+def convert_composite(node: Node) -> None:
+    """A named pattern, such as a normalisation, that brings its own definition as a subgraph."""
+    outer, inner = node.scope, node.scope.inlined(node.option("decomposition_subgraph"))
+    first, count = len(outer.operations), len(inner.subgraph.inputs)
+    require(count == len(node.operator.inputs), f"it takes {count} inputs, not {len(node.operator.inputs)}")
+    for slot, position in enumerate(inner.subgraph.inputs):
+        inner.bind(position, node.input(slot))
+    with concerning(f"subgraph {inner.number}"):
+        inner.convert_operators()
+        results = [inner.read(position) for position in inner.subgraph.outputs]
+    for position, index in zip(node.output_positions(len(results)), results, strict=True):
+        outer.bind(position, index)
+    outer.operations[first:] = [
+        replace(each, origin=node.operator.origin) for each in outer.operations[first:]
+    ]
+
+
 def convert_call_once(node: Node) -> None:
     """Runs the subgraph now. What it assigns is the model's initial state."""
     conversion, called = node.scope.conversion, _call(node, "init_subgraph", ())
@@ -113,7 +131,7 @@ def convert_call_once(node: Node) -> None:
     conversion.charge(sum(type_.nbytes for type_ in results))
     values = run_graph(graph, [conversion.variables[variable].value for variable in used])
     for variable, type_, value in zip(assigned, graph.types(graph.outputs), values, strict=True):
-        conversion.variables[variable] = Tensor(type_, variable.name, value)
+        conversion.initialise(variable, type_, value)
 
 
 def convert_var_handle(node: Node) -> None:

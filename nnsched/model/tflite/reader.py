@@ -17,7 +17,8 @@ _INDEX_CODES = {1: "i", 2: "H", 3: "B"}
 @dataclass(frozen=True, slots=True)
 class Quantization:
     scales: tuple[float, ...] = ()
-    zero_points: tuple[int, ...] = ()
+    zero_point: int = 0
+    """Of several, the first that is not 0."""
     axis: int = 0
     is_affine: bool = True
 
@@ -160,9 +161,9 @@ def _tensor(table: Table, buffers: list[memoryview]) -> FileTensor:
 def _quantization(table: Table | None) -> Quantization:
     if table is None:
         return Quantization()
-    return Quantization(
-        table.numbers(2, "f"), table.numbers(3, "q"), table.scalar(6, "i"), not table.scalar(4, "B")
-    )
+    scales, zero_points, axis = table.numbers(2, "f"), table.numbers(3, "q"), table.scalar(6, "i")
+    is_affine = not table.scalar(4, "B")
+    return Quantization(scales, next(filter(None, zero_points), 0), axis, is_affine)
 
 
 def _sparsity(table: Table | None) -> Sparsity | None:
@@ -191,14 +192,15 @@ def _operator(flat: FlatBuffer, table: Table, origin: Origin, is_custom: bool, c
         inputs=tuple(None if at == _OMITTED else in_range(at, count, "tensor") for at in table.numbers(1)),
         outputs=_tensor_indices(table.numbers(2), count),
         intermediates=_tensor_indices(table.numbers(8), count),
-        options=_options(table.scalar(3, "B"), table.table(4)),
+        options=_options(table, 3, "BuiltinOptions") or _options(table, 11, "BuiltinOptions2"),
         custom_options=_payload(flat, table, inline=5, outside=9),
     )
 
 
-def _options(code: int, table: Table | None) -> dict[str, Any]:
-    layout = OPTIONS.get(enumeration("BuiltinOptions").get(code, ""))
-    if layout is None or table is None:
+def _options(operator: Table, union_slot: int, union: str) -> dict[str, Any]:
+    code = operator.scalar(union_slot, "B")
+    layout = OPTIONS.get(enumeration(union).get(code, "")) if code else None
+    if layout is None or (table := operator.table(union_slot + 1)) is None:
         return {}
     options: dict[str, Any] = {}
     for slot, field in enumerate(layout.split()):

@@ -74,7 +74,7 @@ def _inner_scales(node: Node) -> dict[str, Any]:
         node.lack(f"{node.name} in integers without a 16-bit cell")
         return {}
     *gates, hidden = (tensor.quantization for tensor in tensors)
-    require(hidden.scales and hidden.zero_points, "its hidden state has no scale")
+    require(hidden.scales, "its hidden state has no scale")
     names = (f"{gate}_gate_scale" for gate in ("input", "forget", "cell", "output"))
     scales = {name: gate.scales[0] for name, gate in zip(names, gates, strict=True) if gate.scales}
-    return {**scales, "hidden_scale": hidden.scales[0], "hidden_zero_point": hidden.zero_points[0]}
+    return {**scales, "hidden_scale": hidden.scales[0], "hidden_zero_point": hidden.zero_point}

@@ -51,6 +51,7 @@ OPTIONS = {
     "SpaceToDepthOptions": "block_size:i",
     "SplitOptions": "num_splits:i",
     "SqueezeOptions": "axes:ints",
+    "StableHLOCompositeOptions": "_ decomposition_subgraph:i",
     "StridedSliceOptions": (
         "begin_mask:i end_mask:i ellipsis_mask:i new_axis_mask:i shrink_axis_mask:i offset:?"
     ),
@@ -63,7 +64,7 @@ OPTIONS = {
     "VarHandleOptions": "container:text shared_name:text",
     "WhileOptions": "cond_subgraph:i body_subgraph:i",
 }
-"""Each table's fields by slot, as `name:type=default`, with `_` for one that the operands already tell.
+"""Each table's fields by slot, as `name:type=default`, with `_` for one that is not needed.
 
 Where an operation has an attribute of the same meaning, the field goes by the attribute's name.
 """

@@ -42,8 +42,12 @@ class Conversion:
         """The first mention of a variable gives it its type, and zero for a value."""
         if variable not in self.variables:
             self.charge(type_.nbytes)
-            zeros = np.full(type_.extents, type_.zero_point, type_.dtype)
-            self.variables[variable] = Tensor(type_, variable.name, zeros)
+            self.initialise(variable, type_, np.full(type_.extents, type_.zero_point, type_.dtype))
+
+    def initialise(self, variable: Variable, type_: TensorType, value: Array) -> None:
+        value = np.asarray(value, order="C")
+        value.flags.writeable = False
+        self.variables[variable] = Tensor(type_, variable.name, value)
 
 
 class Scope:
@@ -63,6 +67,13 @@ class Scope:
         self.incoming: dict[Variable, int] = {}
         self.assigned: dict[Variable, int] = {}
         self._indices: dict[int, int] = {}
+
+    def inlined(self, number: int) -> "Scope":
+        """A use of another subgraph that adds to this very graph."""
+        inner = Scope(self.conversion, number)
+        inner.tensors, inner.operations = self.tensors, self.operations
+        inner.incoming, inner.assigned = self.incoming, self.assigned
+        return inner
 
     def convert_operators(self) -> None:
         for operator in self.subgraph.operators:

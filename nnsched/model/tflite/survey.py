@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from nnsched.core.errors import concerning, require
 from nnsched.graph.limits import MAX_NESTING, MAX_OPERATIONS
 from nnsched.model.tflite.control import CALLED_SUBGRAPHS
-from nnsched.model.tflite.reader import File, in_range
+from nnsched.model.tflite.reader import File, Subgraph, in_range
+
+_TOO_DEEP = f"subgraphs are nested beyond the limit of {MAX_NESTING}"
+_SPARE_BULK = 8 * MAX_OPERATIONS
 
 
 @dataclass(frozen=True, slots=True)
 class _Extent:
     operators: int
+    bulk: int
     nesting: int
 
 
@@ -29,6 +33,7 @@ def reachable_subgraphs(file: File, entry: int) -> list[int]:
                         called.append(measure(callee, (*callers, number)))
             extents[number] = _Extent(
                 len(operators) + sum(each.operators for each in called),
+                _bulk(file.subgraphs[number]) + sum(each.bulk for each in called),
                 max((each.nesting + 1 for each in called), default=0),
             )
         return extents[number]
@@ -38,7 +43,12 @@ def reachable_subgraphs(file: File, entry: int) -> list[int]:
     require(
         whole.operators <= MAX_OPERATIONS, f"the model is above the limit of {MAX_OPERATIONS:,} operations"
     )
+    require(whole.bulk <= file.size + _SPARE_BULK, "it uses large subgraphs over and over")
     return sorted(extents)
 
 
-_TOO_DEEP = f"IF and WHILE are nested beyond the limit of {MAX_NESTING}"
+def _bulk(subgraph: Subgraph) -> int:
+    """What each use of it costs to convert, apart from its operators and its constants."""
+    operands = sum(len(operator.inputs) + len(operator.outputs) for operator in subgraph.operators)
+    details = sum(len(tensor.name) // 64 + len(tensor.quantization.scales) for tensor in subgraph.tensors)
+    return len(subgraph.inputs) + len(subgraph.outputs) + operands + details

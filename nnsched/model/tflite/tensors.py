@@ -41,7 +41,7 @@ def unsupported_feature(tensor: FileTensor) -> str | None:
     if tensor.type == "INT4" and not tensor.data:
         return "INT4 tensors other than constants"
     if tensor.type in _QUANTIZED and len(quantization.scales) > 1:
-        symmetric = _QUANTIZED[tensor.type] is Kind.QINT8 and not any(quantization.zero_points)
+        symmetric = _QUANTIZED[tensor.type] is Kind.QINT8 and not quantization.zero_point
         return None if symmetric else "per-channel quantisation other than symmetric 8-bit"
     known = tensor.type in _PLAIN or tensor.type == "RESOURCE" or _is_quantized(tensor)
     return None if known else f"{tensor.type} tensors"
@@ -56,12 +56,12 @@ def stored_type(tensor: FileTensor) -> TensorType:
     if feature := unsupported_feature(tensor):
         raise BadDataError(f"nnsched does not support {feature}")
     require(tensor.type != "RESOURCE", "a variable's handle cannot be used as data")
-    scales, zero_points = tensor.quantization.scales, tensor.quantization.zero_points
+    scales, zero_point = tensor.quantization.scales, tensor.quantization.zero_point
     if tensor.type in _QUANTIZED and len(scales) > 1:
         channels = ChannelScales(tensor.quantization.axis, tuple(scale or _LEAST_SCALE for scale in scales))
         type_ = TensorType(Kind.QCHANNEL8, tensor.shape, channels=channels)
     elif _is_quantized(tensor):
-        type_ = TensorType(_QUANTIZED[tensor.type], tensor.shape, scales[0], next(iter(zero_points), 0))
+        type_ = TensorType(_QUANTIZED[tensor.type], tensor.shape, scales[0], zero_point)
     else:
         is_bias = tensor.type in ("INT32", "INT64") and len(scales) == 1
         type_ = TensorType(_PLAIN[tensor.type], tensor.shape, scales[0] if is_bias else 0.0)

@@ -108,6 +108,11 @@ def branching(then, otherwise):
     return subgraph([flag], [y], [choice])
 
 
+def joining(count):
+    x, y = tensor([1], bool), tensor([], bool)
+    return subgraph([x], [y], [operator("CONCATENATION", [x] * count, [y], "ConcatenationOptions")])
+
+
 def negating(count=1):
     flow = [tensor([], bool) for _ in range(count + 1)]
     return subgraph(
@@ -122,6 +127,7 @@ def negating(count=1):
         ([branching(1, 2), negating(), branching(1, 0)], "subgraph 0 calls itself"),
         ([*(branching(at + 1, 40) for at in range(40)), negating()], "nested beyond the limit"),
         ([*(branching(at + 1, at + 1) for at in range(MAX_NESTING)), negating(9)], "200,000 operations"),
+        ([*(branching(at + 1, at + 1) for at in range(12)), joining(2000)], "large subgraphs over and over"),
     ],
 )
 def test_subgraphs_cannot_multiply_without_end(subgraphs, cause):

@@ -156,6 +156,19 @@ def test_options_that_change_nothing_do_not_raise_the_level():
     assert kinds_and_levels(write(subgraph([x], [y], operators))) == [("MEAN", L2), ("FULLY_CONNECTED", L1)]
 
 
+def test_a_composite_is_replaced_by_its_decomposition(run):
+    x, hidden, y, a, square, b = (tensor([3]) for _ in range(6))
+    options = {"name": "cube", "decompositionSubgraphIndex": 1}
+    cubes = [
+        operator("STABLEHLO_COMPOSITE", [source], [target], "StableHLOCompositeOptions", **options)
+        for source, target in ((x, hidden), (hidden, y))
+    ]
+    steps = [operator("SQUARE", [a], [square]), operator("MUL", [square, a], [b], "MulOptions")]
+    data = write(subgraph([x], [y], cubes), subgraph([a], [b], steps))
+    assert [each.origin.index for each in nnsched.load(data).graph.operations] == [0, 0, 1, 1]
+    np.testing.assert_allclose(run(data, [random(3)])[0], random(3) ** 9, rtol=1e-5)
+
+
 def test_a_vector_of_conditions_selects_rows(run):
     rows, a, b, y = tensor([2], bool), tensor([2, 2]), tensor([2, 2]), tensor([])
     data = write(subgraph([rows, a, b], [y], [operator("SELECT", [rows, a, b], [y])]))
