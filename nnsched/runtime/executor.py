@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,19 @@ Shapes = tuple[Shape, ...]
 
 _LAYOUTS = 128
 """How many sets of shapes are remembered for each graph."""
+
+
+class Frame(NamedTuple):
+    """One pass over the main graph or a subgraph."""
+
+    run: Run
+    partition: Partition
+    layout: Layout
+    inputs: Sequence[Slot]
+    outputs: Sequence[Slot]
+    gate: Sequence[Fence]
+    """No stage starts before these have signalled."""
+    done: Fence
 
 
 class Executor:
@@ -56,38 +70,18 @@ class Executor:
             dispatcher.close()
         self._pools.clear()
 
-    def walk(
-        self,
-        run: Run,
-        partition: Partition,
-        layout: Layout,
-        inputs: Sequence[Slot],
-        outputs: Sequence[Slot],
-        gate: Sequence[Fence],
-        done: Fence,
-    ) -> None:
-        """Launches every stage. None starts before `gate` has signalled, and `done` follows the last.
-
-        The caller holds the run.
-        """
-        for slot, room in zip(outputs, layout.outputs, strict=False):
+    def walk(self, frame: Frame) -> None:
+        """Launches every stage. The caller holds the run."""
+        for slot, room in zip(frame.outputs, frame.layout.outputs, strict=False):
             if room and slot.array is None:
                 reserve(slot, room)
-        if (only := self._only_steps[partition]) is None:
-            self._walk_stages(run, partition, layout, inputs, outputs, gate, done)
+        if (only := self._only_steps[frame.partition]) is None:
+            self._walk_stages(frame)
         else:
-            Dispatch(only, run, inputs, outputs, done).launch(only.target, gate)
+            Dispatch(only, frame.run, frame.inputs, frame.outputs, frame.done).launch(only.target, frame.gate)
 
-    def _walk_stages(
-        self,
-        run: Run,
-        partition: Partition,
-        layout: Layout,
-        inputs: Sequence[Slot],
-        outputs: Sequence[Slot],
-        gate: Sequence[Fence],
-        done: Fence,
-    ) -> None:
+    def _walk_stages(self, frame: Frame) -> None:
+        run, partition, layout, inputs, outputs, gate, done = frame
         graph, stages = partition.graph, partition.stages
         slots, copies = dict(zip(graph.inputs, inputs, strict=True)), []
         for index, slot in zip(graph.outputs, outputs, strict=True):
@@ -128,7 +122,7 @@ class Executor:
         self, run: Run, body: Partition, inputs: Sequence[Slot], outputs: Sequence[Slot], done: Fence
     ) -> None:
         """Walks a subgraph whose inputs are ready."""
-        self.walk(run, body, self._layouts[body](shapes_of(inputs)), inputs, outputs, (), done)
+        self.walk(Frame(run, body, self._layouts[body](shapes_of(inputs)), inputs, outputs, (), done))
 
     def _branch(
         self, run: Run, stage: ControlFlow, inputs: Sequence[Slot], outputs: Sequence[Slot], done: Fence

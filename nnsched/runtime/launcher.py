@@ -22,7 +22,7 @@ from nnsched.runtime.arguments import Argument, Inputs, accepted_shapes, check_o
 from nnsched.runtime.buffers import Borrowed, Following, copy_of, padding_of
 from nnsched.runtime.dispatch import Spares
 from nnsched.runtime.execution import Execution, PendingOutput, arrays_of
-from nnsched.runtime.executor import Executor, Shapes, shapes_of
+from nnsched.runtime.executor import Executor, Frame, Shapes, shapes_of
 from nnsched.runtime.options import RunOptions, Terms, terms_of
 from nnsched.runtime.run import Notice, Run
 from nnsched.runtime.tensors import Named, Result, TensorInfo
@@ -153,9 +153,8 @@ class Launcher:
         inputs = [Borrowed(array, padding_of(array) or 0) for array in arrays]
         outputs = [Slot() for _ in layout.outputs]
         run, waits, done = self._admit(terms, may_wait=True)
-        run.then(
-            waits, partial(self._executor.walk, run, self.plan.main, layout, inputs, outputs, (), done), done
-        )
+        frame = Frame(run, self.plan.main, layout, inputs, outputs, (), done)
+        run.then(waits, partial(self._executor.walk, frame), done)
         return run, outputs
 
     def _launch(
@@ -183,9 +182,8 @@ class Launcher:
         if layout is None or strided:  # Then there is work to do on the inputs once they are ready.
             run.then([*waits, *gate], partial(self._walk_late, run, inputs, outputs, done), done)
         else:
-            run.then(
-                waits, partial(self._executor.walk, run, main, layout, inputs, outputs, gate, done), done
-            )
+            frame = Frame(run, main, layout, inputs, outputs, gate, done)
+            run.then(waits, partial(self._executor.walk, frame), done)
         return run, outputs, layout
 
     def _walk_late(self, run: Run, inputs: list[Slot], outputs: Sequence[Slot], done: Fence) -> None:
@@ -197,7 +195,7 @@ class Launcher:
         layout = self._executor.layout(shapes)
         given = [slot.array for slot in outputs[: len(self.outputs)]]
         check_out(given, self.outputs, [layout.types[index].shape for index in main.graph.outputs], ())
-        self._executor.walk(run, main, layout, inputs, outputs, (), done)
+        self._executor.walk(Frame(run, main, layout, inputs, outputs, (), done))
 
     def _watch(self, run: Run, deadline: float) -> None:
         def expire() -> None:

@@ -4,6 +4,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from nnsched.core.errors import BadStateError, CancelledError, Error, as_error
 from nnsched.core.fence import Fence, all_of
@@ -127,9 +128,7 @@ class Run:
         """Acts under a hold once the fences have succeeded. On any failure it fails `done` instead."""
         if waits:
             ready = waits[0] if len(waits) == 1 else all_of(waits)
-            ready.add_callback(
-                lambda _: done.settle(ready.error) if ready.error else self.then((), action, done)
-            )
+            ready.add_callback(partial(self._proceed, action, done))
         elif not self.hold():
             done.settle(self.stop.error)
         else:
@@ -139,6 +138,12 @@ class Run:
                 self.fail(as_error(failure).within(self.name), done)
             finally:
                 self.release()
+
+    def _proceed(self, action: Callable[[], object], done: Fence, ready: Fence) -> None:
+        if ready.error is None:
+            self.then((), action, done)
+        else:
+            done.settle(ready.error)
 
     def fail(self, error: Error, done: Fence) -> None:
         self.abort(error)
