@@ -87,8 +87,11 @@ class Node:
     def attribute(self, kind: str, name: str, index: int) -> Any:
         """The attribute that a tensor supplies, now if it is a constant and otherwise at run time."""
         signature, value = signature_of(kind), self.value(index)
-        if signature.attrs[name].param is Param.INTS:
-            require(self.type(index).dtype.kind in "iu", f"{name} must be integers, not {self.type(index)}")
+        if signature.attrs[name].param in (Param.INT, Param.INTS):
+            require(
+                self.type(index).dtype.kind in "iu",
+                f"{name} must be of an integer type, not {self.type(index)}",
+            )
         if value is None:
             return FromTensor(index)
         fits = value.size <= max(2 * MAX_RANK, len(self.operator.outputs))

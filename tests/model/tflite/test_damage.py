@@ -92,6 +92,13 @@ def test_damage_is_named(part, fields, cause):
         nnsched.load(pack(file))
 
 
+def test_an_extent_must_be_of_an_integer_type():
+    x, y = tensor([2], np.int32), tensor([])
+    layer = operator("ONE_HOT", [x, constant(True), constant(1.0), constant(0.0)], [y])
+    with pytest.raises(nnsched.BadDataError, match="depth must be of an integer type"):
+        nnsched.load(write(subgraph([x], [y], [layer])))
+
+
 def test_every_truncation_is_refused():
     data = pack(sound_file())
     nnsched.load(data)
