@@ -47,7 +47,7 @@ def table_of(model, threads=1):
     return table
 
 
-def run_guarded(table, inputs):
+def run_guarded(table, inputs, **options):
     guards, arrays = [], []
 
     def allocate(size):
@@ -62,7 +62,7 @@ def run_guarded(table, inputs):
     with mock.patch.object(pages, "allocate", allocate):
         table.spare_frames[:] = [Frame(table)]
     with closing(Workers(table.threads)) as workers:
-        workers.submit(job := Job(table, arrays))
+        workers.submit(job := Job(table, arrays, **options))
         job.done.wait_sync(60)
     assert all((guard == POISON).all() for guard in guards)
     for array, value in zip(arrays, inputs, strict=False):

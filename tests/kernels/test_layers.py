@@ -6,6 +6,7 @@ import pytest
 
 from nnsched import ModelBuilder
 from nnsched.kernels.cpu.layers import chains, matrix
+from nnsched.kernels.cpu.layers.winograd import WinogradEngine
 from nnsched.kernels.cpu.native import dots
 from nnsched.kernels.cpu.native.ending import Ending
 from nnsched.kernels.cpu.native.product import Product, product
@@ -142,6 +143,19 @@ def test_chains_give_the_same_results_however_they_are_cut(dtype, threads, cache
     x = net.conv(net.input(2, 45, 38, 3), 10, (3, 3), stride=2, padding="same")
     x = net.bottleneck(net.bottleneck(x, 7 * LANES + 3, 10), 40, 12, stride=2)
     check(net.b.build(x), threads=threads, units=3)
+
+
+@pytest.mark.parametrize(("height", "width"), [(1, 1), (2, 7), (5, 4), (13, 19)])
+@pytest.mark.parametrize("channels", [3, LANES, 4 * LANES + 1])
+def test_winograd(height, width, channels, monkeypatch):
+    monkeypatch.setattr(chains, "_engine", WinogradEngine)
+    monkeypatch.setattr(target, "private_cache_bytes", lambda: 128 << 10)
+    net = Layers()
+    x = net.input(2, height, width, channels)
+    y = net.conv(
+        net.conv(x, LANES + 2, (3, 3), padding="same", activation="relu"), channels, (3, 3), padding="same"
+    )
+    check(net.b.build(net.b.add(x, y)), threads=2)
 
 
 def test_a_chain_keeps_its_wide_tensors_out_of_the_arena():

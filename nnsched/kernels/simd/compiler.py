@@ -8,7 +8,7 @@ from llvmlite import binding, ir
 from nnsched.kernels.simd.records import BUFFER_SHIFT, SCRATCH, Address, layout_of
 from nnsched.kernels.simd.staging import emitting
 from nnsched.kernels.simd.target import Target
-from nnsched.kernels.simd.value import F32, I32, I64, Value, select
+from nnsched.kernels.simd.value import F32, F64, I32, I64, Value, select
 
 ENTRY = ir.FunctionType(I64, [I64, I64, I64])
 """Every kernel is `int64 kernel(record, bases, scratch)`. `bases` lists the address of each buffer."""
@@ -61,7 +61,7 @@ def _entry(symbol: str, inner: str, record: type, returns: bool) -> ir.Module:
 
     def field(at: int, kind: object) -> Value:
         if kind is float:
-            return read(words + 8 * at, ir.DoubleType()).to(F32)
+            return read(words + 8 * at, F64).to(F32)
         word = read(words + 8 * at)
         if kind != Address:
             return word

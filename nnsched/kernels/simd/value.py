@@ -9,7 +9,7 @@ from nnsched.kernels.simd import target
 from nnsched.kernels.simd.staging import builder
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F16, F32 = ir.HalfType(), ir.FloatType()
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
 
 def _arithmetic(
@@ -65,7 +65,7 @@ class Value:
             return self
         unsigned = unsigned or self.element == I1
         if not isinstance(element, ir.IntType):
-            narrower = element == F16 or self.element == ir.DoubleType()
+            narrower = element == F16 or self.element == F64
             name = (
                 ("fptrunc" if narrower else "fpext") if self.is_float else "uitofp" if unsigned else "sitofp"
             )

@@ -14,6 +14,7 @@ from nnsched.kernels.cpu.layers.engine import Engine
 from nnsched.kernels.cpu.layers.layer import Layer, reach
 from nnsched.kernels.cpu.layers.matrix import MatrixEngine
 from nnsched.kernels.cpu.layers.planar import PlanarEngine, is_depthwise
+from nnsched.kernels.cpu.layers.winograd import WinogradEngine, suits_winograd
 from nnsched.kernels.simd import target
 from nnsched.memory.preference import round_up
 
@@ -61,7 +62,13 @@ def reads_in_place(engine: Engine) -> bool:
 
 
 def _engine(layer: Layer) -> Engine:
-    return PlanarEngine(layer) if is_depthwise(layer) else MatrixEngine(layer)
+    if is_depthwise(layer):
+        return PlanarEngine(layer)
+    engines = [MatrixEngine(layer), *([WinogradEngine(layer)] if suits_winograd(layer) else [])]
+    rows, batch = layer.shape.down.target, layer.shape.batch
+    return min(
+        engines, key=lambda each: batch * each.cycles(rows, layer.outputs) + _FAR_BYTE * each.weight_bytes
+    )
 
 
 def chains(layers: Sequence[Layer], threads: int) -> list[Chain]:

@@ -14,10 +14,12 @@ from nnsched.kernels.cpu.layers.engine import Band, Engine, Format, band_strides
 from nnsched.kernels.cpu.layers.layer import Layer
 from nnsched.kernels.cpu.native import dots
 from nnsched.kernels.cpu.native.ending import Ending, Output, Scaling
-from nnsched.kernels.cpu.native.product import Product, product
+from nnsched.kernels.cpu.native.product import Product, Repeat, product
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import NULL, Address
+
+_ONCE = Repeat()
 
 
 class Rows(NamedTuple):
@@ -46,25 +48,18 @@ class Matrix:
         ending: Ending,
         output: Callable[[range], Output],
         channels: range | None = None,
+        repeat: Repeat = _ONCE,
     ) -> list[Call]:
         """Multiplies a grid of pixels, whose strides are as `pixel_table` takes them."""
-        calls, steps = [], len(self.taps) * self.tap_steps
-        for section, offset in tiles.panels_within(
-            self.channels, channels or range(self.channels), self.dot, steps
-        ):
-            rows, panel_bytes = (
-                tiles.tile_rows(math.prod(grid), section.columns),
-                section.panel_bytes(self.dot, steps),
-            )
+        calls, steps, wanted = [], len(self.taps) * self.tap_steps, channels or range(self.channels)
+        taps = assembler.numbers(self.taps), len(self.taps), 4 * self.tap_steps
+        for section, offset in tiles.panels_within(self.channels, wanted, self.dot, steps):
+            rows = tiles.tile_rows(math.prod(grid), section.columns)
             pixels, count = pixel_table(assembler, *grid, rows, strides, wraps=True)
-            taps = assembler.numbers(self.taps), len(self.taps), 4 * self.tap_steps
-            weights = (
-                self.address + offset,
-                section.panels,
-                panel_bytes,
-                min(64, math.ceil(panel_bytes / count / steps)),
-            )
-            record = Product(source, pixels, count, *taps, *weights, output(section.channels))
+            panel_bytes = section.panel_bytes(self.dot, steps)
+            prefetch_step = min(64, math.ceil(panel_bytes / count / steps))
+            weights = self.address + offset, section.panels, panel_bytes, prefetch_step
+            record = Product(source, pixels, count, *taps, *weights, repeat, output(section.channels))
             calls.append(product(record, rows, section.columns, self.dot, ending))
         return calls
 
@@ -78,12 +73,11 @@ class Matrix:
         addend: Rows | None = None,
         limit: float = math.inf,
         channels: range | None = None,
+        repeat: Repeat = _ONCE,
     ) -> list[Call]:
         """A plain product. `limit` bounds its magnitude before anything is added."""
-        added, scaling = (
-            addend or Rows(NULL, 0),
-            Scaling(-limit, limit, last_low=-math.inf, last_high=math.inf),
-        )
+        added = addend or Rows(NULL, 0)
+        scaling = Scaling(-limit, limit, last_low=-math.inf, last_high=math.inf)
 
         def output(part: range) -> Output:
             to, other = result.address + 4 * part.start, added.address + 4 * part.start
@@ -91,7 +85,7 @@ class Matrix:
 
         strides = [(rows.stride, 0) for rows in (source, result, added)]
         ending = Ending("float32", residual="float32" if addend else None)
-        return self.times(assembler, source.address, (count, 1), strides, ending, output, channels)
+        return self.times(assembler, source.address, (count, 1), strides, ending, output, channels, repeat)
 
 
 def _choose_dot(layer: Layer) -> dots.Dot:
@@ -176,9 +170,7 @@ class MatrixEngine(Engine):
         runs = filter_.reshape(layer.outputs, -1, self._run)
         if extra := -self._run % dot.depth:
             runs = np.pad(runs, [(0, 0), (0, 0), (0, extra)])
-        parts = (
-            np.split(each, layer.shape.groups)
-            for each in (runs.reshape(layer.outputs, -1, dot.depth), first_sums, multipliers)
-        )
-        packed = [tiles.pack(dot, *group) for group in zip(*parts, strict=True)]
+        fields = [runs.reshape(layer.outputs, -1, dot.depth), first_sums, *[multipliers] * dot.is_scaled]
+        groups = zip(*(np.split(field, layer.shape.groups) for field in fields), strict=True)
+        packed = [tiles.pack(dot, *group) for group in groups]
         return np.concatenate(packed) if len(packed) > 1 else packed[0]

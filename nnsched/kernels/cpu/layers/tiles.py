@@ -62,8 +62,11 @@ def product_cycles(pixels: int, channels: int, steps: int, dot: dots.Dot, ending
     return total
 
 
-def pack(dot: dots.Dot, matrix: Array, first_sums: Array, multipliers: Array) -> Array:
-    """The bytes of all the panels for a matrix of [output channel, step, `dot.depth`]."""
+def pack(dot: dots.Dot, matrix: Array, first_sums: Array, multipliers: Array | None = None) -> Array:
+    """The bytes of all the panels for a matrix of [output channel, step, `dot.depth`].
+
+    `multipliers` are for a dot that is scaled.
+    """
     blocks = []
     for section in sections(len(matrix)):
 
@@ -79,7 +82,8 @@ def pack(dot: dots.Dot, matrix: Array, first_sums: Array, multipliers: Array) ->
             return np.ascontiguousarray(turned).reshape(section.panels, -1).view(np.uint8)
 
         parts = [panels(first_sums[:, None], dot.sums), panels(matrix, dot.weights)]
-        parts += [panels(multipliers[:, None], "float32")] * dot.is_scaled
+        if multipliers is not None:
+            parts.append(panels(multipliers[:, None], "float32"))
         blocks.append(np.concatenate(parts, axis=1).reshape(-1))
     return np.concatenate(blocks) if len(blocks) > 1 else blocks[0]
 

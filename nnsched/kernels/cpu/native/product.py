@@ -13,6 +13,15 @@ from nnsched.kernels.simd.staging import staged
 from nnsched.kernels.simd.value import F32, Value
 
 
+class Repeat(NamedTuple):
+    """Several products of one shape, and the bytes from each to the next."""
+
+    times: int = 1
+    source: int = 0
+    weights: int = 0
+    target: int = 0
+
+
 class Product(NamedTuple):
     """A tap is a run of `tap_bytes` that is contiguous in the source, at one offset from each pixel.
 
@@ -29,6 +38,7 @@ class Product(NamedTuple):
     panels: int
     panel_bytes: int
     prefetch_step: int
+    repeat: Repeat
     out: Output
 
 
@@ -54,31 +64,32 @@ def product(rows: int, columns: int, dot: dots.Dot, ending: Ending) -> Callable[
         return [add(sums, dots.load_source(dot, at + offset)) for sums, at in zip(tile, sources, strict=True)]
 
     @staged
-    def end(out: Any, tile: Any, weights: Value, pixels: Value, vector: Value) -> None:
+    def end(out: Any, shift: Value, tile: Any, weights: Value, pixels: Value, vector: Value) -> None:
         if dot.is_scaled:
             scales = [load(weights + column * vector_bytes) for column in range(columns)]
             tile = [[each.to(F32) * scale for each, scale in zip(sums, scales, strict=True)] for sums in tile]
-        finish(ending, out, tile, pixels, vector)
+        finish(ending, out._replace(target=out.target + shift), tile, pixels, vector)
 
     def run(p: Product) -> None:
-        for panel in range(p.panels):
-            start = p.weights + panel * p.panel_bytes
-            ahead = start + p.panel_bytes  # The next panel arrives while this one works.
-            for number in range(p.tiles):
-                pixels = p.pixels + number * tile_bytes
-                tile, sources = begin(start, p.source, pixels)
-                weights = start + sums_bytes
-                for tap in range(p.tap_count):
-                    offset = int32_at(p.taps, tap)
-                    stop = offset + p.tap_bytes
-                    while True:
-                        tile = step(tile, sources, offset, weights)
-                        prefetch(ahead)
-                        ahead += p.prefetch_step
-                        weights += step_bytes
-                        offset += 4
-                        if offset >= stop:
-                            break
-                end(p.out, tile, weights, pixels, panel * columns)
+        for turn in range(p.repeat.times):
+            for panel in range(p.panels):
+                start = p.weights + turn * p.repeat.weights + panel * p.panel_bytes
+                ahead = start + p.panel_bytes  # The next panel arrives while this one works.
+                for number in range(p.tiles):
+                    pixels = p.pixels + number * tile_bytes
+                    tile, sources = begin(start, p.source + turn * p.repeat.source, pixels)
+                    weights = start + sums_bytes
+                    for tap in range(p.tap_count):
+                        offset = int32_at(p.taps, tap)
+                        stop = offset + p.tap_bytes
+                        while True:
+                            tile = step(tile, sources, offset, weights)
+                            prefetch(ahead)
+                            ahead += p.prefetch_step
+                            weights += step_bytes
+                            offset += 4
+                            if offset >= stop:
+                                break
+                    end(p.out, turn * p.repeat.target, tile, weights, pixels, panel * columns)
 
     return run

@@ -13,6 +13,7 @@ from nnsched.kernels.simd.records import Address
 from nnsched.kernels.simd.staging import staged
 from nnsched.kernels.simd.value import (
     F32,
+    F64,
     Value,
     across,
     constant,
@@ -109,10 +110,9 @@ def pool(name: str, storage: Storage) -> Callable[[Pool], None]:
     return run
 
 
-@staged
-def _batch_size(length: Value) -> Value:
-    """Terms are combined in batches, which overlap in time, and lose less precision than one long sum."""
-    return (length >> 10) + 32
+_BATCH = 32
+"""Terms are combined in float32 batches, which overlap in time. Their total is kept in float64."""
+_widen, _narrow = staged(lambda part: part.to(F64)), staged(lambda total: total.to(F32))
 
 
 @Kernel
@@ -123,16 +123,15 @@ def reduce_columns(name: str, source: Storage, result: Storage) -> Callable[[Red
     combine = staged(STATISTICS[name].combine)
 
     def run(p: Reduce) -> None:
-        batch = _batch_size(p.length)
         for i in range(p.outer):
             for x in range(0, p.width, lanes):
-                column, total = p.source + (i * p.length * p.inner + x) * source_size, start()
-                for first in range(0, p.length, batch):
+                column, total = p.source + (i * p.length * p.inner + x) * source_size, _widen(start())
+                for first in range(0, p.length, _BATCH):
                     part = start()
-                    for j in range(first, min(first + batch, p.length)):
+                    for j in range(first, min(first + _BATCH, p.length)):
                         part = add(p, part, column + j * p.inner * source_size, p.width - x)
-                    total = combine(total, part)
-                conclude(p, p.target + (i * p.inner + x) * result_size, total, p.length, p.width - x)
+                    total = combine(total, _widen(part))
+                conclude(p, p.target + (i * p.inner + x) * result_size, _narrow(total), p.length, p.width - x)
 
     return run
 
@@ -147,14 +146,13 @@ def reduce_rows(name: str, source: Storage, result: Storage) -> Callable[[Reduce
     join_lanes = staged(lambda total: first_lane(across(total, combine)))
 
     def run(p: Reduce) -> None:
-        batch = _batch_size(p.length // lanes) * lanes
         for i in range(p.outer):
-            row, total = p.source + i * p.length * source_size, start()
-            for first in range(0, p.length, batch):
+            row, total = p.source + i * p.length * source_size, _widen(start())
+            for first in range(0, p.length, _BATCH * lanes):
                 part = start()
-                for x in range(first, min(first + batch, p.length), lanes):
+                for x in range(first, min(first + _BATCH * lanes, p.length), lanes):
                     part = add_some(p, part, row + x * source_size, p.length - x)
-                total = combine(total, part)
-            conclude(p, p.target + i * result_size, join_lanes(total), p.length)
+                total = combine(total, _widen(part))
+            conclude(p, p.target + i * result_size, join_lanes(_narrow(total)), p.length)
 
     return run

@@ -1,7 +1,6 @@
-"""The float LSTM: one product for the inputs of all steps, then a product and a cell for each step."""
+"""The float LSTM, unrolled: matrix products and a cell for each step."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,8 @@ from nnsched.kernels.cpu.strided import View, copy_bytes, copying
 from nnsched.kernels.simd.kernel import Call
 from nnsched.ops.lstm_layer import Lstm, lstm_of
 from nnsched.ops.recurrence import CellActivation
+
+_TILE_ROWS = 8
 
 
 def _accepts(site: Site) -> bool:
@@ -49,71 +50,65 @@ def _multiply(
     assembler.share(len(first.channels), cycles, part, first.panel_channels)
 
 
+def _matrices(assembler: Assembler, site: Site, layer: Lstm) -> tuple[Matrix, Matrix, Matrix | None]:
+    """For the input, for the last output, and for the projection if there is one."""
+
+    def matrix(name: str, weights: Any, bias: Any) -> Matrix:
+        def packed() -> Array:
+            return tiles.pack(FLOATS, weights[..., None], np.zeros(len(weights)) + bias)
+
+        origins = map(site.constant, range(1, len(site.call.inputs)))
+        return Matrix(assembler.constant(("lstm", name), packed, *origins), *weights.shape)
+
+    inputs = matrix("input", _stacked(site, layer, "weights"), _stacked(site, layer, "bias"))
+    recurrent = matrix("recurrent", _stacked(site, layer, "recurrent"), 0)
+    if layer.projection is None:
+        return inputs, recurrent, None
+    bias = 0 if layer.projection_bias is None else site.constant(layer.projection_bias)
+    return inputs, recurrent, matrix("projection", site.constant(layer.projection), bias)
+
+
 def _emit(places: Places, site: Site) -> None:
     layer, assembler = lstm_of(site.call), places.assembler
-    along, units, size = layer.along, layer.units, layer.output_size
-    origins = [site.constant(at) for at in range(1, len(site.call.inputs))]
+    along, batch, units = layer.along, layer.along.batch, layer.units
+    inputs, recurrent, projection = _matrices(assembler, site, layer)
+    peepholes = assembler.numbers(_stacked(site, layer, "peephole"), "float32")
 
-    def matrix(
-        name: str, shape: tuple[int, int], weights: Callable[[], Any], bias: Callable[[], Any]
-    ) -> Matrix:
-        def packed() -> Array:
-            return tiles.pack(FLOATS, weights()[..., None], np.zeros(shape[0]) + bias(), np.ones(shape[0]))
+    def rows(count: int, width: int) -> Rows:
+        return Rows(assembler.buffer(4 * count * width), 4 * width)
 
-        return Matrix(assembler.constant(("lstm", name), packed, *origins), *shape)
+    def at_step(index: int, step: int, width: int) -> Rows:
+        if along.time_major or batch == 1:
+            return Rows(places[index] + 4 * step * batch * width, 4 * width)
+        return Rows(places[index] + 4 * step * width, 4 * along.steps * width)
 
-    def at_step(address: int, step: int, width: int) -> Rows:
-        row = 4 * width
-        return (
-            Rows(address + step * along.batch * row, row)
-            if along.time_major
-            else Rows(address + step * row, along.steps * row)
-        )
-
-    inputs = matrix(
-        "input",
-        (4 * units, along.features),
-        lambda: _stacked(site, layer, "weights"),
-        lambda: _stacked(site, layer, "bias"),
-    )
-    recurrent = matrix("recurrent", (4 * units, size), lambda: _stacked(site, layer, "recurrent"), lambda: 0)
-    peepholes = assembler.constant(("lstm", "peepholes"), lambda: _stacked(site, layer, "peephole"), *origins)
-    projection = None
-    if (projecting := layer.projection) is not None:
-        offset = 0 if layer.projection_bias is None else site.constant(layer.projection_bias)
-        projection = matrix("projection", (size, units), lambda: site.constant(projecting), lambda: offset)
-
-    count, row = along.steps * along.batch, 16 * units
-    from_inputs, sums = assembler.buffer(count * row), Rows(assembler.buffer(along.batch * row), row)
-    _multiply(
-        assembler, inputs, count, Rows(places[site.source()], 4 * along.features), Rows(from_inputs, row)
+    # The inputs of several steps go through their weights together, where they make a full tile.
+    together = math.ceil(_TILE_ROWS / batch) if along.time_major or batch == 1 else 1
+    from_inputs, sums, unprojected = (
+        rows(together * batch, 4 * units),
+        rows(batch, 4 * units),
+        rows(batch, units),
     )
     sequence, *final = site.operation.outputs
-    state = places[final[1]] if final else assembler.buffer(4 * along.batch * units)
-    copy_bytes(assembler, state, places[site.source(layer.cell_state)], 4 * along.batch * units)
-    previous, unprojected = (
-        Rows(places[site.source(layer.output_state)], 4 * size),
-        Rows(assembler.buffer(4 * along.batch * units), 4 * units),
-    )
+    state = places[final[1]] if final else rows(batch, units).address
+    copy_bytes(assembler, state, places[site.source(layer.cell_state)], 4 * batch * units)
+    output = Rows(places[site.source(layer.output_state)], 4 * layer.output_size)
     for step in range(along.steps):
-        _multiply(
-            assembler, recurrent, along.batch, previous, sums, addend=at_step(from_inputs, step, 4 * units)
-        )
-        previous = at_step(places[sequence], step, size)
-        hidden = unprojected if projection else previous
-        record = Cell(
-            sums.address, peepholes, state, *hidden, along.batch, units, layer.cell_clip or math.inf
-        )
-        assembler.command([[lstm_cell(record)]], 8 * along.batch * units)
+        if step % together == 0:
+            count = min(together, along.steps - step) * batch
+            _multiply(assembler, inputs, count, at_step(site.source(), step, along.features), from_inputs)
+        addend = from_inputs._replace(address=from_inputs.address + step % together * batch * sums.stride)
+        _multiply(assembler, recurrent, batch, output, sums, addend=addend)
+        output = at_step(sequence, step, layer.output_size)
+        hidden = unprojected if projection else output
+        record = Cell(sums.address, peepholes, state, *hidden, batch, units, layer.cell_clip or math.inf)
+        assembler.command([[lstm_cell(record)]], 8 * batch * units)
         if projection:
-            _multiply(
-                assembler, projection, along.batch, hidden, previous, limit=layer.projection_clip or math.inf
-            )
+            _multiply(assembler, projection, batch, hidden, output, limit=layer.projection_clip or math.inf)
     if final:
         to = places.view(final[0])
-        copying((along.batch, size), to, View(previous.address, (previous.stride, 4), to.storage)).emit(
-            assembler
-        )
+        last = View(output.address, (output.stride, 4), to.storage)
+        copying((batch, layer.output_size), to, last).emit(assembler)
 
 
 RULES = {"UNIDIRECTIONAL_SEQUENCE_LSTM": Rule(_emit, _accepts)}

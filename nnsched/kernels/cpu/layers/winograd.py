@@ -1,0 +1,110 @@
+"""Runs a float 3x3 convolution as 16 smaller matrix products."""
+
+import math
+
+import numpy as np
+
+from nnsched.graph.types import Array
+from nnsched.kernels.cpu import pages
+from nnsched.kernels.cpu.assembler import Assembler
+from nnsched.kernels.cpu.layers import tiles
+from nnsched.kernels.cpu.layers.engine import Band, Engine, Image, band_strides, dense_image
+from nnsched.kernels.cpu.layers.layer import Layer
+from nnsched.kernels.cpu.layers.matrix import Matrix, Rows
+from nnsched.kernels.cpu.native.dots import FLOATS
+from nnsched.kernels.cpu.native.ending import PIXEL_BYTES
+from nnsched.kernels.cpu.native.product import Repeat
+from nnsched.kernels.cpu.native.winograd import Collect, Spread, Terms, collect, spread
+from nnsched.kernels.simd import target
+from nnsched.kernels.simd.kernel import Call
+from nnsched.kernels.simd.records import Address
+from nnsched.memory.preference import round_up
+
+_FILTER_TRANSFORM = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
+_BIAS_TERM = 5
+"""It goes into all four outputs with a positive sign."""
+_TRANSFORM_CYCLES = 28
+
+
+def suits_winograd(layer: Layer) -> bool:
+    sweeps = layer.shape.down, layer.shape.across
+    plain = all((sweep.taps, sweep.stride, sweep.dilation) == (3, 1, 1) for sweep in sweeps)
+    return plain and layer.shape.groups == 1 and layer.weights.type.kind.is_float
+
+
+class WinogradEngine(Engine):
+    row_step = 2
+
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(layer)
+        lanes = target.current().lanes
+        self.cuts = [0, layer.outputs]
+        self._depth, self._width = round_up(layer.inputs, lanes), round_up(layer.outputs, lanes)
+        self.weight_bytes = 16 * tiles.packed_bytes(self._width, FLOATS, layer.inputs)
+        # Few patches at a time keep the terms in the nearest cache, but each round reads all the weights.
+        room = min(self.weight_bytes, target.private_cache_bytes() // 4)
+        tile = tiles.tile_rows(2**20, tiles.sections(self._width)[0].columns)
+        self._round = round_up(max(room // (64 * (self._depth + self._width)), tile), tile)
+
+    def _patches(self, rows: int) -> int:
+        return math.ceil(rows / 2) * math.ceil(self.layer.shape.across.target / 2)
+
+    def _term_bytes(self, channels: int) -> int:
+        return (
+            4 * self._round * channels
+        ) | pages.ALIGNMENT  # Keeps the terms out of each other's cache sets.
+
+    def cycles(self, rows: int, channels: int) -> float:
+        patches, lanes = self._patches(rows), target.current().lanes
+        products = 16 * tiles.product_cycles(patches, self._width, self.layer.inputs, FLOATS, 2)
+        return products + patches * (self._depth + self._width) / lanes * _TRANSFORM_CYCLES
+
+    def _image_bytes(self, image: Image, rows: int) -> int:
+        """Patches reach a row, a pixel and a vector beyond the image, for outputs that are thrown away."""
+        return round_up((rows + 1) * image.row + image.pixel + target.current().vector_bytes, pages.ALIGNMENT)
+
+    def source_image(self, address: Address, rows: int, channels: int) -> tuple[Image, int]:
+        """The terms follow the image."""
+        image = dense_image(address, self.padded_width, channels, self.format)
+        return image, self._image_bytes(image, rows) + 16 * sum(
+            map(self._term_bytes, (self._depth, self._width))
+        )
+
+    def calls(self, assembler: Assembler, band: Band) -> list[Call]:
+        layer, source, lanes = self.layer, band.source, target.current().lanes
+        weights = assembler.constant(("winograd", layer.packing_key), self._packed, *layer.weights.origins)
+        matrix, pixels = Matrix(weights, self._width, layer.inputs), self._pixel_table(assembler, band)
+        repeat = Repeat(
+            16, self._term_bytes(self._depth), self.weight_bytes // 16, self._term_bytes(self._width)
+        )
+        before = Rows(source.address + self._image_bytes(source, band.rows + 2), 4 * self._depth)
+        after = Rows(before.address + 16 * repeat.source, 4 * self._width)
+        calls = []
+        for first in range(0, self._patches(band.rows), self._round):
+            patches = pixels + 4 * PIXEL_BYTES * first, min(self._round, self._patches(band.rows) - first)
+            inputs = Terms(before.address, repeat.source, self._depth // lanes, *patches)
+            sums = Terms(after.address, repeat.target, self._width // lanes, *patches)
+            calls.append(spread(Spread(inputs, source.address, source.row, source.pixel)))
+            calls += matrix.times_rows(assembler, inputs.patches, before, after, repeat=repeat)
+            calls.append(collect(Collect(sums, self.output(band, band.channels)), self.ending(band)))
+        return calls
+
+    def _pixel_table(self, assembler: Assembler, band: Band) -> Address:
+        width, strides = self.layer.shape.across.target, tuple(band_strides(self.layer, band))
+
+        def make() -> Array:
+            down, across, row, column = np.indices((math.ceil(band.rows / 2), math.ceil(width / 2), 2, 2))
+            y, x = np.minimum(2 * down + row, band.rows - 1), np.minimum(2 * across + column, width - 1)
+            return np.stack([y * step + x * pixel for step, pixel in strides], -1).astype(np.int32)
+
+        return assembler.constant(("patches", band.rows, width, strides), make)
+
+    def _packed(self) -> Array:
+        filter_, bias = self.layer.scaled_weights()
+        spare = self._width - self.layer.outputs
+        terms = np.einsum("ay,bx,oyxi->aboi", _FILTER_TRANSFORM, _FILTER_TRANSFORM, filter_, optimize=True)
+        terms = np.pad(terms.reshape(16, self.layer.outputs, -1, 1), [(0, 0), (0, spare), (0, 0), (0, 0)])
+        bias = np.pad(bias, (0, spare))
+        return np.concatenate(
+            [tiles.pack(FLOATS, term, bias * (at == _BIAS_TERM)) for at, term in enumerate(terms)]
+        )

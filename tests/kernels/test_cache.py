@@ -1,0 +1,101 @@
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from nnsched.kernels.cpu.native.loops import Timer, start_timer
+from nnsched.kernels.simd import cache, compiler, kernel, target
+from nnsched.kernels.simd.kernel import Kernel
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("NNSCHED_CACHE_DIR", str(tmp_path / "kernels"))
+    return tmp_path / "kernels"
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """Whether loading a kernel, as a new process would, has to compile it."""
+    made, object_code = [], compiler.object_code
+    monkeypatch.setattr(compiler, "object_code", lambda *each: made.append(each) or object_code(*each))
+
+    def load():
+        made.clear()
+        assert Kernel(start_timer.make).address(Timer)
+        return bool(made)
+
+    return load
+
+
+def test_a_kernel_is_compiled_once(folder, compiles):
+    assert [compiles(), compiles()] == [True, False]
+    assert len(list(folder.iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:-9],
+        lambda data: b"",
+        lambda data: data[:-1] + b"!",
+        lambda data: data.replace(b"kernel 1", b"kernel 2"),
+    ],
+    ids=["cut short", "empty", "altered", "another version"],
+)
+def test_a_damaged_file_is_rebuilt(folder, compiles, damage):
+    compiles()
+    (file,) = folder.iterdir()
+    file.write_bytes(damage(file.read_bytes()))
+    assert [compiles(), compiles()] == [True, False]
+
+
+def test_other_sources_or_another_processor_miss(folder, compiles, monkeypatch):
+    compiles()
+    other = replace(target.current(), cpu="generic")
+    monkeypatch.setattr(target, "current", lambda: other)
+    assert compiles()
+    monkeypatch.setattr(kernel, "_fingerprint", lambda _: "edited")
+    assert compiles()
+
+
+def test_the_fingerprint_covers_every_file_beside_a_kernel(tmp_path):
+    (tmp_path / "helper.py").write_text("a = 1")
+    before = kernel._fingerprint.__wrapped__(tmp_path)
+    (tmp_path / "helper.py").write_text("a = 2")
+    assert kernel._fingerprint.__wrapped__(tmp_path) != before
+
+
+def test_a_folder_that_cannot_be_written_costs_only_time(folder, compiles):
+    folder.write_text("a file is in the way")
+    assert [compiles(), compiles()] == [True, True]
+
+
+def test_code_under_another_name_or_owner_is_not_loaded(folder, monkeypatch):
+    cache.write("first", b"code")
+    (folder / "second").write_bytes((folder / "first").read_bytes())
+    assert (cache.read("first"), cache.read("second")) == (b"code", None)
+    if os.geteuid() == 0:
+        os.chown(folder / "first", 12345, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    assert cache.read("first") is None
+
+
+SCRIPT = """
+import sys, numpy as np, nnsched
+b = nnsched.ModelBuilder()
+with nnsched.Runtime() as runtime:
+    net = runtime.compile_sync(b.build(b.neg(b.input("x", (2,)))))
+    print(net.run_sync(np.float32([1, 2]))[0].tolist(), "numba" in sys.modules)
+"""
+
+
+def test_processes_fill_one_cache_together_and_the_next_needs_no_numba(folder):
+    def start():
+        return subprocess.Popen([sys.executable, "-c", SCRIPT], stdout=subprocess.PIPE, text=True)
+
+    assert [each.communicate()[0] for each in [start(), start()]] == ["[-1.0, -2.0] True\n"] * 2
+    assert start().communicate()[0] == "[-1.0, -2.0] False\n"
