@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -73,6 +74,24 @@ def test_simulated_figures_are_labelled(cli):
     assert "simulated" not in cli("bench", "sub.tflite", "--runs", 2)
     assert "2 (simulated)" in cli("bench", "sub.tflite", "a.npy", "b.npy", "--runs", 2, "-d", "aidl-1")
     assert "hidl-1.2 (simulated) accelerator 29 (64, 1)" in cli("devices")
+
+
+def test_warm_leaves_a_later_run_nothing_to_compile(cli, tmp_path):
+    folder = tmp_path / "kernels"
+    environment = {**os.environ, "NNSCHED_CACHE_DIR": str(folder), "PYTHONPATH": str(PACKAGE.parent)}
+
+    def cache_after(*arguments):
+        subprocess.run([sys.executable, "-m", "nnsched", *arguments], env=environment, check=True)
+        return {path.name: path.stat().st_mtime_ns for path in folder.iterdir()}
+
+    warmed = cache_after("warm", "sub.tflite")
+    assert warmed
+    assert cache_after("run", "sub.tflite", "a.npy", "b.npy") == warmed
+
+
+def test_warm_fails_if_it_cannot_write_the_cache(cli, monkeypatch):
+    monkeypatch.setenv("NNSCHED_CACHE_DIR", "a.npy/kernels")
+    assert "cannot write to a.npy/kernels" in cli("warm", "sub.tflite", status=1)
 
 
 def test_the_manuals_device_passes_the_check_and_a_broken_one_fails(cli, monkeypatch):
