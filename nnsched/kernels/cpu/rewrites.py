@@ -90,7 +90,11 @@ def _between_transposes(draft: Draft, site: Site, order: Sequence[int], **change
 
 
 def _channels_last(draft: Draft, site: Site) -> bool:
-    return site.call["nchw"] and _between_transposes(draft, site, (0, 2, 3, 1), nchw=False)
+    if not site.call["nchw"]:
+        return False
+    order, shape = (0, 2, 3, 1), site.call.attrs.get("output_shape")
+    changed = {"output_shape": tuple(shape[axis] for axis in order)} if shape else {}
+    return _between_transposes(draft, site, order, nchw=False, **changed)
 
 
 def _axis_last(draft: Draft, site: Site) -> bool:
