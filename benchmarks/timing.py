@@ -13,9 +13,10 @@ import numpy as np
 import nnsched
 from nnsched.graph.types import Array
 
-TURN_SECONDS = 0.15
+TURN_SECONDS = 0.04
+"""Short, so that the contenders meet the machine in the same mood."""
 PAUSE_SECONDS = 0.1
-"""Long enough for the spinning threads of whatever ran last to go to sleep."""
+"""Ends each round, to let the spinning threads of whatever ran last go to sleep."""
 
 
 def models_folder() -> Path:
@@ -42,7 +43,6 @@ async def _turn(function: Callable[[], object], between: Callable[[], object]) -
         if inspect.iscoroutine(result):
             await result
         times.append(time.perf_counter() - start)
-    time.sleep(PAUSE_SECONDS)
     return statistics.median(times)
 
 
@@ -50,7 +50,11 @@ async def interleaved(
     functions: Sequence[Callable[[], object]], rounds: int, between: Callable[[], object] = lambda: None
 ) -> Array:
     """Seconds for one call of each function, by [function, round]. The functions take turns."""
-    return np.array([[await _turn(function, between) for function in functions] for _ in range(rounds)]).T
+    times = []
+    for _ in range(rounds):
+        times.append([await _turn(function, between) for function in functions])
+        time.sleep(PAUSE_SECONDS)
+    return np.array(times).T
 
 
 def ratio(first: Array, second: Array) -> float:

@@ -13,13 +13,14 @@ from nnsched.devices.blocking import BlockingDevice, BlockingStep, WorkQueue
 from nnsched.devices.interface import Capability, Costs, DeviceType, PreparedStep, PrepareOptions, Request
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Array
+from nnsched.kernels.cpu.board import compile_scheduler
 from nnsched.kernels.cpu.program import Context, Hooks, Program
 from nnsched.kernels.cpu.table import Table
-from nnsched.kernels.cpu.workers import Job, Solo, Workers
+from nnsched.kernels.cpu.workers import Job, Workers
 from nnsched.memory.packing import strategy_for
 
-_INLINE_CYCLES = 300_000
-"""Work predicted to take less, some 100 µs, is quicker done than handed to a thread."""
+_INLINE_CYCLES = 700_000
+"""Some 0.2 to 0.4 ms. Handing less work to a thread would cost the event loop nearly as much as doing it."""
 
 
 class CpuDevice(BlockingDevice):
@@ -53,7 +54,7 @@ class CpuDevice(BlockingDevice):
         """Started by the first step to be prepared, since that may have to compile their loop."""
         if workers := self.pool:
             return workers
-        Workers.compile()
+        compile_scheduler()
         with self._lock:
             if not self._users:
                 raise BadStateError("device cpu is not open")
@@ -82,7 +83,6 @@ class CpuStep(BlockingStep):
         super().__init__(device)
         self.program = program
         self.interpreted = program.warm()
-        self._solos: list[Solo] = []
 
     def submit(self, request: Request, wait_for: Sequence[Fence]) -> Fence:
         if all(fence.done() and not fence.error for fence in wait_for):
@@ -122,16 +122,9 @@ class CpuStep(BlockingStep):
 
     def run_inline(self, inputs: Sequence[Array]) -> list[Array] | None:
         table, workers = self.program.ready_table(inputs), self.device.pool
-        if table is None or table.cycles > _INLINE_CYCLES or not (workers and workers.is_idle):
-            return None
-        try:
-            solo = self._solos.pop()  # Taken out, so that no other thread uses it meanwhile.
-        except IndexError:
-            solo = Solo(table)
-        solo = solo if solo.table is table else Solo(table)
-        results = solo.run(inputs)
-        self._solos.append(solo)
-        return results
+        return (
+            workers.run_here(table, inputs) if table and workers and table.cycles <= _INLINE_CYCLES else None
+        )
 
 
 def _fits(table: Table, request: Request) -> bool:

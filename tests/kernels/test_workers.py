@@ -4,9 +4,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from nnsched import ModelBuilder
 from nnsched.core.errors import BadStateError, CancelledError, DeadlineError
 from nnsched.core.policy import Priority
-from nnsched.kernels.cpu.workers import Job, Solo, Workers
+from nnsched.kernels.cpu.workers import Job, Workers
 from tests.kernels.guarded import table_of
 from tests.kernels.test_control import inputs, model_with
 
@@ -38,7 +39,6 @@ def rounds_done(job):
 def test_more_jobs_than_slots_each_get_their_own_result(workers, table):
     jobs = [submit(workers, table, rounds) for rounds in range(100)]
     assert [rounds_done(job) for job in jobs] == list(range(100))
-    assert workers.is_idle
 
 
 def test_urgent_work_passes_a_job_that_never_ends(workers, table):
@@ -79,10 +79,11 @@ def test_closing_ends_all_jobs_and_threads(table):
     assert threading.active_count() == before
 
 
-def test_the_calling_thread_gives_up_a_long_loop(table):
-    assert Solo(table).run(inputs(FOREVER)) is None
+def test_the_calling_thread_gives_up_a_long_loop(workers, table):
+    assert workers.run_here(table, inputs(FOREVER)) is None
 
 
-def test_the_calling_thread_keeps_its_floating_point_mode(table):
-    Solo(table).run(inputs(1))
+def test_the_calling_thread_keeps_its_floating_point_mode(workers):
+    b = ModelBuilder()
+    assert workers.run_here(table_of(b.build(b.neg(b.input("x", (1,))))), [np.float32([2])]) == [-2]
     assert np.float32(1e-38) / np.float32(100) > 0

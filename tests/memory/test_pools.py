@@ -13,7 +13,9 @@ def test_androids_layout():
         (100, 64, 1, 64, 0, 164),
         (4, 16, 1, 176, 0, 180),
     ]:
-        assert builder.append(length, MemoryPreference(alignment, padding)) == Location(3, offset, length, extra)
+        assert builder.append(length, MemoryPreference(alignment, padding)) == Location(
+            3, offset, length, extra
+        )
         assert builder.size == size
     assert builder.finish().size == 180
 

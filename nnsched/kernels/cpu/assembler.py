@@ -12,7 +12,7 @@ from nnsched.graph.types import Array, TensorType
 from nnsched.kernels.cpu import pages
 from nnsched.kernels.cpu.constants import Constant, Constants, settle
 from nnsched.kernels.cpu.native.scheduler import CALL_HEADER
-from nnsched.kernels.cpu.table import FIRST_ARGUMENT, Failure, Table
+from nnsched.kernels.cpu.table import FIRST_ARGUMENT, LOOP_TIMEOUT, Failure, Table
 from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import BUFFER_SHIFT, NULL, SCRATCH, Address, flatten, layout_of
 from nnsched.memory.blocks import Block, Strategy
@@ -124,6 +124,7 @@ class Assembler:
             scratch_bytes=self._scratch_bytes,
             threads=self.threads,
             cycles=sum(command.cycles for command in self._commands),
+            has_loops=LOOP_TIMEOUT >> BUFFER_SHIFT in lifetimes,
             failures={origin + offset: failure for offset, failure in failures.items()},
             owned=(code, *self._constants),
         )

@@ -145,8 +145,10 @@ class Program:
             return self._subprograms[graph]
 
     def _key(self, inputs: Inputs) -> Hashable:
-        shapes = [None if array is None else array.shape for array in inputs]
-        return *shapes, *(array.tobytes() for at in self._parameters if (array := inputs[at]) is not None)
+        key: list[object] = [None if array is None else array.shape for array in inputs]
+        if self._parameters:
+            key += [array.tobytes() for at in self._parameters if (array := inputs[at]) is not None]
+        return tuple(key)
 
     def schedule(self, inputs: Inputs) -> Schedule:
         key = self._key(inputs)

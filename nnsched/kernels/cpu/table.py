@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from nnsched.core.errors import Error
+from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT
 from nnsched.graph.types import Array, TensorType
 from nnsched.kernels.cpu import pages
 from nnsched.kernels.simd.records import BUFFER_SHIFT, SCRATCH
@@ -37,6 +39,7 @@ class Table:
     threads: int
     cycles: float
     """A rough prediction, for one thread."""
+    has_loops: bool
     failures: Mapping[int, Failure]
     owned: tuple[object, ...]
     """What the addresses point into."""
@@ -49,6 +52,10 @@ class Table:
     @property
     def run_bytes(self) -> int:
         return self.arena_bytes + self.threads * self.scratch_bytes
+
+    @cached_property
+    def buffered_frame(self) -> "BufferedFrame":
+        return BufferedFrame(self)
 
     def take_frame(self) -> "Frame":
         try:
@@ -87,3 +94,23 @@ class Frame:
         self._loop_timeout[0] = int(loop_timeout * 1e9)
         for buffer, array in enumerate(arguments, FIRST_ARGUMENT):
             self._bases[buffer] = array.ctypes.data
+
+
+class BufferedFrame(Frame):
+    """With room for the inputs and outputs too. Copying small arrays is quicker than finding their addresses."""
+
+    def __init__(self, table: Table) -> None:
+        super().__init__(table)
+        self._inputs, self._outputs = (
+            [pages.allocate(type_.nbytes).view(type_.dtype).reshape(type_.extents) for type_ in types]
+            for types in (table.inputs, table.outputs)
+        )
+        self.bind([*self._inputs, *self._outputs], DEFAULT_LOOP_TIMEOUT)
+        self.turns_to_skip = 0
+
+    def copy_in(self, inputs: Sequence[Array]) -> None:
+        for at, buffer in enumerate(self._inputs):
+            buffer[...] = inputs[at]
+
+    def copy_out(self) -> list[Array]:
+        return list(map(np.ndarray.copy, self._outputs))

@@ -1,60 +1,25 @@
-"""The threads that run tables, and the Python side of their scheduler."""
+"""The threads that run tables, and the queue in front of them."""
 
-import ctypes
 import heapq
 import itertools
-import struct
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
 
 from nnsched.core.errors import BadStateError, CancelledError, DeadlineError, Error, as_error
 from nnsched.core.fence import Fence
 from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, Priority
 from nnsched.graph.types import Array
-from nnsched.kernels.cpu import pages
-from nnsched.kernels.cpu.native import scheduler
-from nnsched.kernels.cpu.native.scheduler import JOB_WORDS, POOL_WORDS, Shift
+from nnsched.kernels.cpu.board import GUEST_SLOT, Board
+from nnsched.kernels.cpu.native.scheduler import LATE, STOPPED
 from nnsched.kernels.cpu.table import Frame, Table
 
-_SIGNATURE = (ctypes.c_int64,) * 4
-_JOB_FIELDS = struct.Struct("=8q")
-"""From STATUS to SCRATCH_BYTES."""
 _NO_DEADLINE = 1 << 60
-_SOLO_PATIENCE_NS = 1_000_000
+_GUEST_PATIENCE_NS = 1_000_000
 """Nobody can predict a loop, so one that lasts this long on the caller's thread is given up."""
-
-
-class _Pool:
-    """The scheduler's memory: a header, then a slot for each job that may be under way."""
-
-    def __init__(self, slots: int) -> None:
-        self._memory = pages.allocate(8 * (POOL_WORDS + slots * JOB_WORDS))
-        self.words = self._memory.data.cast("q")
-        self.address = pages.address_of(self._memory)
-        self.serve: Callable[[int, int, int], int] = ctypes.CFUNCTYPE(*_SIGNATURE)(
-            scheduler.serve.address(Shift)
-        )
-        self._records: list[Array] = []
-
-    def job(self, slot: int) -> int:
-        """The index of its first word."""
-        return POOL_WORDS + slot * JOB_WORDS
-
-    def shift(self, worker: int, slot: int | None) -> int:
-        """The address of a `Shift`, which lasts as long as the pool."""
-        job = 0 if slot is None else self.address + 8 * self.job(slot)
-        self._records.append(np.array(Shift(self.address, worker, job), np.int64))
-        return pages.address_of(self._records[-1])
-
-    def fill(self, slot: int, frame: Frame, rank: int, deadline: int) -> None:
-        _JOB_FIELDS.pack_into(
-            self.words, 8 * (self.job(slot) + scheduler.STATUS), 0, rank, deadline, *frame.job_fields
-        )
+_GUEST_TURNS_LOST = 20
+"""Not for good, since the thread may only have lost its core for a moment."""
 
 
 @dataclass(eq=False, slots=True)
@@ -80,39 +45,45 @@ class Workers:
 
     def __init__(self, threads: int) -> None:
         self._per_priority = max(4, 2 * threads)
-        slots = self._per_priority * len(Priority)
-        self._pool = pool = _Pool(slots)
-        # Launching is quick, and giving up the GIL for it could cost milliseconds.
-        self._launch = ctypes.PYFUNCTYPE(*_SIGNATURE)(scheduler.launch.address(Shift))
-        self._launches = [pool.shift(0, slot) for slot in range(slots)]
-        self._lock = threading.Lock()
-        self._free = list(range(slots))
+        slots = GUEST_SLOT + 1 + self._per_priority * len(Priority)
+        self._board = Board(slots, threads)
+        self._lock, self._guest_lock = threading.Lock(), threading.Lock()
+        self._free = list(range(GUEST_SLOT + 1, slots))
         self._running: dict[int, Job] = {}
         self._admitted = dict.fromkeys(Priority, 0)
         self._waiting: dict[Priority, list[tuple[int, int, Job]]] = {priority: [] for priority in Priority}
         self._arrivals = itertools.count()
         self._is_closed = False
-        self._semaphore = ctypes.c_void_p(pool.address + 8 * scheduler.SEMAPHORE)
-        self._libc: Any = ctypes.CDLL(None)
-        self._libc.sem_init(self._semaphore, 0, 0)
         self._threads = [
-            threading.Thread(
-                target=self._serve, args=[pool.shift(number, None)], name="nnsched cpu", daemon=True
-            )
+            threading.Thread(target=self._serve, args=[number], name="nnsched cpu", daemon=True)
             for number in range(threads)
         ]
         for thread in self._threads:
             thread.start()
 
-    @staticmethod
-    def compile() -> None:
-        """Does the slow part of starting in advance."""
-        for kernel in (scheduler.serve, scheduler.launch):
-            kernel.address(Shift)
+    def run_here(self, table: Table, inputs: Sequence[Array]) -> list[Array] | None:
+        """Runs a small table at once, with the calling thread in one worker's place.
 
-    @property
-    def is_idle(self) -> bool:
-        return not self._running
+        Gives None if the pool is busy, or if the run fails or takes too long. It is then to be submitted.
+        """
+        if self._running or not self._guest_lock.acquire(blocking=False):
+            return None
+        try:
+            frame = table.buffered_frame
+            if frame.turns_to_skip:
+                frame.turns_to_skip -= 1
+                return None
+            frame.copy_in(inputs)
+            self._board.fill(
+                GUEST_SLOT, frame, 0, table.has_loops and time.monotonic_ns() + _GUEST_PATIENCE_NS
+            )
+            self._board.serve_as_guest()
+            if self._board.status(GUEST_SLOT):
+                frame.turns_to_skip = _GUEST_TURNS_LOST
+                return None
+            return frame.copy_out()
+        finally:
+            self._guest_lock.release()
 
     def submit(self, job: Job) -> None:
         with self._lock:
@@ -133,7 +104,7 @@ class Workers:
             if job.slot is None and job.due:
                 failed = self._enqueue(job)  # Its older entry will be skipped.
             elif job.slot is not None and self._running.get(job.slot) is job and not job.stopped_by:
-                self._pool.words[self._pool.job(job.slot) + scheduler.RANK] = _rank(job)
+                self._board.rerank(job.slot, _rank(job))
         _settle(failed)
 
     def stop(self, job: Job, reason: Error | None) -> None:
@@ -142,10 +113,7 @@ class Workers:
             job.stopped_by = reason = reason or CancelledError("the run was cancelled")
             if job.slot is not None:
                 if self._running.get(job.slot) is job:
-                    self._pool.words[self._pool.job(job.slot) + scheduler.STATUS] = scheduler.STOPPED
-                    self._pool.words[self._pool.job(job.slot) + scheduler.RANK] = (
-                        0  # Nothing may delay its end.
-                    )
+                    self._board.stop(job.slot)
                 return
         job.done.settle(reason)
 
@@ -155,9 +123,7 @@ class Workers:
             jobs = [*(job for queue in self._waiting.values() for *_, job in queue), *self._running.values()]
         for job in jobs:
             self.stop(job, BadStateError("the CPU device was closed"))
-        self._pool.words[scheduler.CLOSING] = 1
-        for _ in self._threads:
-            self._libc.sem_post(self._semaphore)
+        self._board.close()
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join()
@@ -182,17 +148,17 @@ class Workers:
             self._running[slot], job.admitted_as = job, priority
             self._admitted[priority] += 1
             frame.bind(job.arguments, job.loop_timeout)
-            self._pool.fill(slot, frame, _rank(job), 0 if job.deadline is None else job.due)
-            self._pool.words[scheduler.JOBS_IN_USE] = max(self._running) + 1
-            self._launch(self._launches[slot], 0, 0)
+            self._board.fill(slot, frame, _rank(job), 0 if job.deadline is None else job.due)
+            self._board.use_slots(max(self._running) + 1)
+            self._board.launch(slot)
         return failed
 
-    def _serve(self, shift: int) -> None:
-        while ended := self._pool.serve(shift, 0, 0):
-            self._retire((ended - self._pool.address) // 8)
+    def _serve(self, worker: int) -> None:
+        while (slot := self._board.serve(worker)) is not None:
+            self._retire(slot)
 
-    def _retire(self, word: int) -> None:
-        slot, status = (word - POOL_WORDS) // JOB_WORDS, self._pool.words[word + scheduler.STATUS]
+    def _retire(self, slot: int) -> None:
+        status = self._board.status(slot)
         with self._lock:
             job = self._running.pop(slot)
             assert job.frame
@@ -201,7 +167,7 @@ class Workers:
             self._admitted[job.admitted_as] -= 1
             failed = self._admit(job.admitted_as)
         _settle(failed)
-        stopped = status == scheduler.STOPPED
+        stopped = status == STOPPED
         job.done.settle(job.stopped_by if stopped else _failure(job.table, status, job.loop_timeout))
 
 
@@ -219,36 +185,6 @@ def _nanoseconds(deadline: float) -> int:
 
 
 def _failure(table: Table, status: int, loop_timeout: float) -> Error | None:
-    if status == scheduler.LATE:
+    if status == LATE:
         return DeadlineError("the run missed its deadline")
     return table.failures[status](loop_timeout) if status else None
-
-
-class Solo:
-    """Runs one small table on the calling thread, through buffers of its own. Not for two threads at once."""
-
-    def __init__(self, table: Table) -> None:
-        self.table, self._frame, self._pool = table, Frame(table), _Pool(1)
-        self._inputs = [np.empty(type_.extents, type_.dtype) for type_ in table.inputs]
-        self._outputs = [np.empty(type_.extents, type_.dtype) for type_ in table.outputs]
-        self._frame.bind([*self._inputs, *self._outputs], DEFAULT_LOOP_TIMEOUT)
-        self._pool.fill(0, self._frame, 0, 0)
-        self._pool.words[scheduler.JOBS_IN_USE] = 1
-        self._shift = self._pool.shift(0, 0)
-        self._turns_to_skip = 0
-
-    def run(self, inputs: Sequence[Array]) -> list[Array] | None:
-        """The results, or None if the run failed or was given up as too long."""
-        if self._turns_to_skip:
-            self._turns_to_skip -= 1
-            return None
-        words = self._pool.words
-        for buffer, array in zip(self._inputs, inputs, strict=True):
-            buffer[...] = array  # For small arrays, quicker than finding their addresses.
-        words[POOL_WORDS + scheduler.STATUS] = 0
-        words[POOL_WORDS + scheduler.DEADLINE] = time.monotonic_ns() + _SOLO_PATIENCE_NS
-        self._pool.serve(self._shift, 0, 0)
-        if words[POOL_WORDS + scheduler.STATUS]:
-            self._turns_to_skip = 20  # Not for good: the thread may only have lost its core for a moment.
-            return None
-        return [output.copy() for output in self._outputs]

@@ -39,43 +39,50 @@ FUNCTION, CALL_BYTES, CALL_HEADER = range(3)
 # A job, in words. Those that threads fight over have a cache line each.
 TICKET, UNFINISHED = 0, 8
 """The ticket holds both ends of the range of tasks that nobody has taken."""
-CURSOR, STATUS, RANK, DEADLINE, COMMANDS, COMMAND_COUNT, TASKS, BASES, SCRATCH_BYTES = range(16, 25)
+CURSOR, ENDED, STATUS, RANK, DEADLINE, COMMANDS, COMMAND_COUNT, TASKS, BASES, SCRATCH_BYTES = range(16, 26)
 JOB_WORDS = 32
 STOPPED, LATE = -1, -2
 """A status is 0, one of these, or the address of the call that failed."""
 
-# A pool, in words. Its jobs follow.
-SLEEPERS, JOBS_IN_USE, CLOSING, SEMAPHORE, POOL_WORDS = 0, 8, 9, 16, 32
+# A worker, in words.
+ASLEEP, SEMAPHORE, WORKER_WORDS = 0, 8, 16
+
+# A pool, in words. Its jobs follow. The first is a guest's: a thread that stands in for worker 0.
+JOBS_IN_USE, CLOSING, WORKERS, WORKER_COUNT, POOL_WORDS = 0, 1, 2, 3, 16
 
 _PATIENCE = 300_000
 """Nanoseconds for which an idle thread looks for work before it sleeps."""
 _POLLS = 32
 """After so many it offers its core, in case the thread that it waits for is queued behind it."""
+GUEST = -1
 
 
 class Shift(NamedTuple):
     pool: int
-    worker: int
-    job: int
+    number: int
+    """Of the job to launch, or of the worker that serves, or GUEST."""
 
 
 @subroutine
-def _wake(pool: int, wanted: int) -> None:
-    while wanted > 0:
-        sleepers = atomic_load(pool + 8 * SLEEPERS)
-        if sleepers == 0:
-            break
-        if compare_and_swap(pool + 8 * SLEEPERS, sleepers, sleepers - 1):
-            sem_post(pool + 8 * SEMAPHORE)
+def _job(pool: int, slot: int) -> int:
+    return pool + 8 * (POOL_WORDS + slot * JOB_WORDS)
+
+
+@subroutine
+def _wake(pool: int, job: int, wanted: int) -> None:
+    for number in range(int(job == _job(pool, 0)), int64_at(pool, WORKER_COUNT)):
+        worker = int64_at(pool, WORKERS) + 8 * WORKER_WORDS * number
+        if wanted > 0 and atomic_load(worker + 8 * ASLEEP) and compare_and_swap(worker + 8 * ASLEEP, 1, 0):
+            sem_post(worker + 8 * SEMAPHORE)
             wanted -= 1
 
 
 @subroutine
-def _most_urgent(pool: int) -> int:
-    """The job of the lowest rank that has a task to take, or 0."""
+def _most_urgent(pool: int, number: int) -> int:
+    """Of the jobs that this thread may work on and that have a task to take, the lowest in rank; or 0."""
     best = 0
-    for slot in range(atomic_load(pool + 8 * JOBS_IN_USE)):
-        job = pool + 8 * (POOL_WORDS + slot * JOB_WORDS)
+    for slot in range(int(number == 0), 1 if number == GUEST else atomic_load(pool + 8 * JOBS_IN_USE)):
+        job = _job(pool, slot)
         ticket = atomic_load(job + 8 * TICKET)
         if ticket & 0xFFFFFFFF < ticket >> 32 and (best == 0 or int64_at(job, RANK) < int64_at(best, RANK)):
             best = job
@@ -128,46 +135,60 @@ def _following(job: int) -> int:
     return int(int64_at(command, OTHERWISE) if jumps else cursor + 1)
 
 
+@subroutine
+def _contribute(pool: int, job: int, worker: int) -> bool:
+    """Does one task if it can get one, and says whether that ended the job."""
+    ended = False
+    task = _claim(job, worker)
+    if task >= 0:
+        _perform(job, task, worker)
+        if fetch_add(job + 8 * UNFINISHED, -1) == 1:
+            cursor = _following(job)
+            ended = cursor == int64_at(job, COMMAND_COUNT) or atomic_load(job + 8 * STATUS) != 0
+            if not ended:
+                _wake(pool, job, _offer(job, cursor) - 1)
+    return ended
+
+
 @Kernel
 def launch() -> Callable[[Shift], None]:
     """Offers a job that has been filled in."""
 
     def run(p: Shift) -> None:
-        _wake(p.pool, max(_offer(p.job, 0), 1))
+        _wake(p.pool, _job(p.pool, p.number), _offer(_job(p.pool, p.number), 0))
 
     return run
 
 
 @Kernel
 def serve() -> Callable[[Shift], int]:
-    """Works until this thread ends a job, which it returns, or until the pool closes.
-
-    A `job` is launched first, for a caller who has a pool to itself.
-    """
+    """A worker returns each job that it ends, and 0 when the pool closes. A guest sees its own job through."""
 
     def run(p: Shift) -> int:
-        mode = flush_denormals()
-        if p.job:
-            _offer(p.job, 0)
+        mode, guests = flush_denormals(), _job(p.pool, 0)
+        worker = 0 if p.number == GUEST else p.number
+        own = int64_at(p.pool, WORKERS) + 8 * WORKER_WORDS * worker
+        if p.number == GUEST:
+            set_int64(guests, ENDED, 0)
+            _wake(p.pool, guests, _offer(guests, 0) - 1)
         ended, polls, idle_since, announced = 0, 0, 0, False
         while ended == 0:
-            job = _most_urgent(p.pool)
+            job = _most_urgent(p.pool, p.number)
             if job:
+                if announced:
+                    atomic_store(own + 8 * ASLEEP, 0)
                 polls, announced = 0, False
-                task = _claim(job, p.worker)
-                if task < 0:
+                if not _contribute(p.pool, job, worker):
                     continue
-                _perform(job, task, p.worker)
-                if fetch_add(job + 8 * UNFINISHED, -1) == 1:
-                    cursor = _following(job)
-                    if cursor == int64_at(job, COMMAND_COUNT) or atomic_load(job + 8 * STATUS):
-                        ended = job
-                    else:
-                        _wake(p.pool, _offer(job, cursor) - 1)
-            elif atomic_load(p.pool + 8 * CLOSING):
+                if job == guests:
+                    atomic_store(guests + 8 * ENDED, 1)
+                else:
+                    ended = job
+            elif atomic_load(guests + 8 * ENDED if p.number == GUEST else p.pool + 8 * CLOSING):
                 break
             elif announced:
-                sem_wait(p.pool + 8 * SEMAPHORE)
+                sem_wait(own + 8 * SEMAPHORE)
+                atomic_store(own + 8 * ASLEEP, 0)
                 polls, announced = 0, False
             else:
                 pause()
@@ -177,9 +198,9 @@ def serve() -> Callable[[Shift], int]:
                 if polls % _POLLS == 0:
                     yield_core()
                     # It looks once more after this, so work offered in between cannot be missed.
-                    announced = now() - idle_since > _PATIENCE
+                    announced = p.number != GUEST and now() - idle_since > _PATIENCE
                     if announced:
-                        fetch_add(p.pool + 8 * SLEEPERS, 1)
+                        atomic_store(own + 8 * ASLEEP, 1)
         restore_mode(mode)
         return ended
 
