@@ -89,9 +89,7 @@ async def main(names: Sequence[str], rounds: int) -> None:
         print(f"| {' | '.join(cells)} |", flush=True)
         speedups += [] if small else [(ratio(their_one, one), ratio(their_two, two))]
     for threads, each in enumerate(zip(*speedups, strict=True), 1):
-        print(
-            f"\nGeometric mean on {threads}, where LiteRT takes over 0.1 ms: {statistics.geometric_mean(each):.2f}"
-        )
+        print(f"\nGeometric mean above 0.1 ms, on {threads}: {statistics.geometric_mean(each):.2f}")
 
 
 if __name__ == "__main__":

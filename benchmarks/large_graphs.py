@@ -48,6 +48,4 @@ if __name__ == "__main__":
         small, large = np.median(rounds, axis=0)
         times = statistics.median(second / first for first, second in rounds)
         names = " and ".join([*(driver.name for driver in drivers), "cpu"])
-        print(
-            f"On {names}: {small:.2f} s for 1,000 operations, {large:.2f} s for 10,000, {times:.1f} times as long"
-        )
+        print(f"On {names}: {small:.2f} s and {large:.2f} s, a ratio of {times:.1f}")

@@ -23,9 +23,7 @@ async def heartbeat(name: str, work: Awaitable[object]) -> None:
         await asyncio.sleep(BEAT)
         delays.append(1e3 * (time.perf_counter() - due))
     await task
-    print(
-        f"A 1 ms heartbeat {name} is at most {max(delays):.1f} ms late, and {np.median(delays):.1f} ms as a rule"
-    )
+    print(f"A 1 ms heartbeat {name} is at most {max(delays):.1f} ms late")
 
 
 async def main() -> None:
@@ -43,9 +41,7 @@ async def main() -> None:
 
         matrix = np.ones((256, 256), np.float32)
         times = await interleaved(runs, rounds=9, between=lambda: matrix @ matrix)
-        print(
-            f"With a numpy matrix product between runs, two threads are {ratio(*times):.2f} times as fast as one"
-        )
+        print(f"After numpy matrix products, two threads are {ratio(*times):.2f} times as fast as one")
 
         await asyncio.sleep(0.5)
         await runs[1]()

@@ -37,6 +37,4 @@ if __name__ == "__main__":
     for model in sorted(models_folder().glob("mobilenet_v2_*.tflite")):
         with tempfile.TemporaryDirectory() as cache:
             empty, *full = (first_result(model, cache) for _ in range(6))
-        print(
-            f"{model.stem}: {empty:.1f} s with an empty cache, {statistics.median(full):.2f} s with a full one"
-        )
+        print(f"{model.stem}: {empty:.1f} s cold, {statistics.median(full):.2f} s warm")

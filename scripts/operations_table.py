@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nnsched.core.levels import FeatureLevel
 from nnsched.graph.types import NNAPI_KINDS, Kind
+from nnsched.kernels.cpu.lowering import native_kinds
 from nnsched.ops.movement import MOVABLE
 from nnsched.ops.registry import signatures
 from nnsched.ops.signature import Signature
@@ -32,7 +33,9 @@ The types are those of the operation's data: its first input that is not an inde
 | NCHW layout, dilation, per-channel weights, a zero-sized tensor, an unknown rank | 3 |
 | A rank or an argument that NNAPI does not allow | None |
 
-`nnsched explain` says why a device refused an operation of a particular model.
+On `cpu`, "native" means that kernels run the operation in its usual forms. Rare forms, such as a
+convolution whose weights arrive at run time, use the numpy definition, as the others always do.
+`nnsched explain` says which do in a particular model, and why a device refused an operation.
 
 ## NNAPI's operations
 
@@ -74,12 +77,13 @@ def _row(signature: Signature) -> list[str]:
     def kinds(level: FeatureLevel | None) -> str:
         return ", ".join(str(kind) for kind in levels if levels[kind] == level)
 
+    on_cpu = "native" if signature.name in native_kinds() else "numpy"
     takes_any = levels.keys() >= set(MOVABLE)
     if not signature.introduced:
-        return [signature.name, "any" if takes_any else kinds(None)]
+        return [signature.name, on_cpu, "any" if takes_any else kinds(None)]
     beyond = "any other" if takes_any else kinds(None)
     by_level = "; ".join(f"**{level.ordinal}:** {kinds(level)}" for level in FeatureLevel if kinds(level))
-    return [signature.name, _device(signature.introduced), by_level, beyond]
+    return [signature.name, _device(signature.introduced), on_cpu, by_level, beyond]
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -94,10 +98,12 @@ def page() -> str:
             ([str(level.ordinal), str(level.value), _device(level)] for level in FeatureLevel),
         ),
         nnapi=_table(
-            ["Operation", "Oldest device", "Types by level", "Beyond NNAPI"],
+            ["Operation", "Oldest device", "On `cpu`", "Types by level", "Beyond NNAPI"],
             (_row(each) for each in ordered if each.forms),
         ),
-        extensions=_table(["Operation", "Types"], (_row(each) for each in ordered if not each.forms)),
+        extensions=_table(
+            ["Operation", "On `cpu`", "Types"], (_row(each) for each in ordered if not each.forms)
+        ),
     )
 
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,12 +18,17 @@ Callback = Callable[["Fence"], object]
 class Fence:
     """Signalled once, with success or an error, from any thread."""
 
-    __slots__ = ("__weakref__", "_callbacks", "_error", "_lock")
+    __slots__ = ("__weakref__", "_callbacks", "_error", "_lock", "follows")
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._error: Error | None = None
         self._callbacks: list[Callback] | None = []  # None once signalled.
+        self.follows: Sequence[Fence] | None = None
+        """A hint while it is pending: once those have succeeded, the data that this one guards is ready.
+
+        A device that knows them as its own may start early, but reports nothing before this one signals.
+        """
 
     def done(self) -> bool:
         return self._callbacks is None
@@ -50,7 +55,7 @@ class Fence:
             callbacks = self._callbacks
             if callbacks is None:
                 return False
-            self._error, self._callbacks = error, None
+            self._error, self._callbacks, self.follows = error, None, None
         if callbacks:
             _notify(self, callbacks)
         return True

@@ -1,6 +1,7 @@
 """Runs operations and graphs by their numpy definitions."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -66,23 +67,22 @@ def run_graph(
     checkpoint: Callable[[], None] = lambda: None,
 ) -> list[Array]:
     """Computes a checked graph. `checkpoint` is called between operations, and raises to stop it."""
-
-    def run(graph: Graph, inputs: Sequence[Array | None]) -> list[Array]:
+    checkpoint()
+    environment = Environment(
+        partial(run_graph, loop_timeout=loop_timeout, checkpoint=checkpoint), loop_timeout
+    )
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    last_read = {index: operation for operation in graph.operations for index in operation.reads}
+    kept = set(graph.outputs)
+    for operation in graph.operations:
         checkpoint()
-        values = dict(zip(graph.inputs, inputs, strict=True))
-        last_read = {index: operation for operation in graph.operations for index in operation.reads}
-        kept = set(graph.outputs)
-        for operation in graph.operations:
-            checkpoint()
-            results = run_operation(graph, operation, values, environment)
-            values.update(zip(operation.outputs, results, strict=True))
-            for index in operation.reads:
-                if last_read[index] is operation and index not in kept:
-                    values.pop(index, None)
-        return outputs_of(graph, values)
-
-    environment = Environment(run, loop_timeout)
-    return run(graph, inputs)
+        values.update(
+            zip(operation.outputs, run_operation(graph, operation, values, environment), strict=True)
+        )
+        for index in operation.reads:
+            if last_read[index] is operation and index not in kept:
+                values.pop(index, None)
+    return outputs_of(graph, values)
 
 
 def outputs_of(graph: Graph, values: Mapping[int, Array | None]) -> list[Array]:

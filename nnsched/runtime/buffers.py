@@ -1,6 +1,5 @@
 """Memory that the runtime allocates: results, pools that are used again, and buffers for callers."""
 
-import ctypes
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ import numpy as np
 from nnsched.core.errors import require
 from nnsched.devices.interface import Slot
 from nnsched.graph.types import Array
+from nnsched.memory.pages import address_of
 from nnsched.memory.pools import MutablePoolBuilder, array_at
 from nnsched.memory.preference import MemoryPreference
 from nnsched.memory.shared import SharedMemory
@@ -99,7 +99,7 @@ def padding_of(array: Array) -> int | None:
 
 def reserve(slot: Slot, room: Room) -> None:
     raw = np.empty(room.length + room.extra + room.alignment, np.uint8)
-    slot.array = np.ndarray(room.shape, room.dtype, raw, -_address(raw) % room.alignment)
+    slot.array = np.ndarray(room.shape, room.dtype, raw, -address_of(raw) % room.alignment)
     slot.padding = room.extra
 
 
@@ -107,10 +107,6 @@ def copy_of(array: Array, preference: MemoryPreference) -> Slot:
     reserve(slot := Slot(), room_for(array.dtype, array.shape, preference))
     slot.fill(array)
     return slot
-
-
-def _address(raw: Array) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(raw.data))  # Quicker than `raw.ctypes`.
 
 
 class Pools:
@@ -132,7 +128,7 @@ class Pools:
                     del self._idle[at]
                     return pool
         raw = np.empty(size + self._alignment, np.uint8)
-        return raw[-_address(raw) % self._alignment :][:size]
+        return raw[-address_of(raw) % self._alignment :][:size]
 
     def give_back(self, pools: Sequence[Array]) -> None:
         with self._lock:

@@ -134,6 +134,7 @@ class Dispatch:
             if not target.takes_any_size:
                 _check_sizes(request)
             fence = target.prepared.submit(request, wait_for)
+            self._done.follows = None if staging else (fence,)
             fence.add_callback(partial(self._returned, target, request, waits, staging))
         except Exception as failure:
             (fence := Fence()).fail(failure)

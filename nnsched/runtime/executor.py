@@ -116,6 +116,7 @@ class Executor:
                 run.then(waits, partial(self._branch, run, stage, reads, writes, end), end)
             else:
                 run.then(waits, _Loop(self, run, stage, reads, writes, end).begin, end)
+        done.follows = None if copies else ends
         run.then(ends or gate, finish, done)
 
     def call(

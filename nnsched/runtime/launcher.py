@@ -145,6 +145,7 @@ class Launcher:
             self._watch(run, terms.deadline)
         done = Fence()
         done.add_callback(run.finish)
+        run.fence.follows = (done,)
         return run, () if turn is None else (turn,), done
 
     def _launch_plainly(self, arrays: Sequence[Array], terms: Terms) -> tuple[Run, list[Slot]]:

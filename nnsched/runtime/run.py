@@ -154,6 +154,7 @@ class Run:
         self._upstream = upstream = [fence for fence in fences if isinstance(fence, RunFence)]
         self._promote_upstream()
         gate, joined = Fence(), all_of(fences)
+        gate.follows = fences
 
         def arrive(_: Fence) -> None:
             if (error := joined.error) is not None and not self.stop.done():

@@ -7,10 +7,10 @@ from unittest import mock
 
 import numpy as np
 
-from nnsched.kernels.cpu import pages
 from nnsched.kernels.cpu.program import Context, Program
 from nnsched.kernels.cpu.table import Frame
 from nnsched.kernels.cpu.workers import Job, Workers
+from nnsched.memory import pages
 from nnsched.memory.packing import strategy_for
 from nnsched.ops.reference import run_graph
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnsched.graph.types import Array, TensorType
-from nnsched.kernels.cpu import pages
 from nnsched.kernels.cpu.constants import Constant, Constants, settle
 from nnsched.kernels.cpu.native.scheduler import CALL_HEADER
 from nnsched.kernels.cpu.table import FIRST_ARGUMENT, LOOP_TIMEOUT, Failure, Table
 from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import BUFFER_SHIFT, NULL, SCRATCH, Address, flatten, layout_of
+from nnsched.memory import pages
 from nnsched.memory.blocks import Block, Strategy
 from nnsched.memory.preference import MemoryPreference, round_up
 

@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from nnsched.kernels.cpu import pages
 from nnsched.kernels.cpu.native import scheduler
 from nnsched.kernels.cpu.native.scheduler import GUEST, JOB_WORDS, POOL_WORDS, WORKER_WORDS, Shift
 from nnsched.kernels.cpu.table import Frame
+from nnsched.memory import pages
 
 GUEST_SLOT = 0
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnsched.graph.types import Array
-from nnsched.kernels.cpu import pages
+from nnsched.memory import pages
 from nnsched.memory.preference import round_up
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from nnsched.core.errors import Error
 from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT
 from nnsched.graph.types import Array, TensorType
-from nnsched.kernels.cpu import pages
 from nnsched.kernels.simd.records import BUFFER_SHIFT, SCRATCH
+from nnsched.memory import pages
 
 LOOP_TIMEOUT = 2 << BUFFER_SHIFT
 """The buffer that holds a run's loop timeout. The inputs' buffers follow it, then the outputs'."""
@@ -93,11 +93,11 @@ class Frame:
         """`arguments` are the inputs, then the outputs."""
         self._loop_timeout[0] = int(loop_timeout * 1e9)
         for buffer, array in enumerate(arguments, FIRST_ARGUMENT):
-            self._bases[buffer] = array.ctypes.data
+            self._bases[buffer] = pages.address_of(array)
 
 
 class BufferedFrame(Frame):
-    """With room for the inputs and outputs too. Copying small arrays is quicker than finding their addresses."""
+    """With room for the inputs and outputs too, for a run so small that binding them would count."""
 
     def __init__(self, table: Table) -> None:
         super().__init__(table)

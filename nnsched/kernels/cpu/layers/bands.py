@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 
-from nnsched.kernels.cpu import pages
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers.chains import Chain, Rows, reads_in_place, source_rows
 from nnsched.kernels.cpu.layers.engine import NO_IMAGE, Band, Engine, Image, dense_image, format_of
@@ -14,6 +13,7 @@ from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import size_of
 from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import SCRATCH
+from nnsched.memory import pages
 from nnsched.memory.preference import round_up
 
 

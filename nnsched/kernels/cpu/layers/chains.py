@@ -4,6 +4,7 @@ A task takes one band of rows through all the layers of a chain, so that what li
 leaves the core's cache. The price is that rows which neighbouring bands share are computed twice.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -93,31 +94,30 @@ def chains(layers: Sequence[Layer], threads: int) -> list[Chain]:
 
 
 def _schedules(engines: Sequence[Engine], threads: int) -> Iterator[Chain]:
-    shape, cuts = engines[-1].layer.shape, engines[0].cuts
-    height, channels = shape.down.target, engines[-1].layer.outputs
-    whole = _task(engines, range(height), channels)
-    pieces = round_up(math.ceil(whole.cycles / TASK_CYCLES), threads)
+    """Some promising ways to cut a chain's output into bands of rows and slices of channels."""
+    shape, channels = engines[-1].layer.shape, engines[-1].layer.outputs
+    height, whole = shape.down.target, _task(engines, range(shape.down.target), channels)
+    fewest = math.ceil(whole.cycles / TASK_CYCLES)
+    counts = {fewest, round_up(fewest, threads)}
     sliceable = all(engine.is_channelwise for engine in engines[1:])
-    for count in sorted({1, threads, pieces} if sliceable else {1}):
-        edges = sorted(
-            {min(cuts, key=lambda cut: abs(cut - channels * at / count)) for at in range(count + 1)}
-        )
-        slices = list(map(range, edges, edges[1:])) if count > 1 else [range(channels)]
+    seen = set()
+    for count, sliced in itertools.product(sorted(counts), (False, True)[: 1 + sliceable]):
+        slices = _slices(engines[0].cuts, count) if sliced else [range(channels)]
         widest = max(map(len, slices))
-        load = max(
-            whole.cycles / len(slices) / TASK_CYCLES / 1.2, 2 * whole.footprint / target.private_cache_bytes()
-        )
-        fewest = math.ceil(load)
-        even = round_up(fewest, threads // math.gcd(threads, len(slices) * shape.batch))
-        for bands in sorted({fewest, even}):
-            rows = min(height, round_up(math.ceil(height / bands), engines[-1].row_step))
-            yield _priced(
-                engines,
-                rows,
-                slices,
-                _task(engines, range(height)[rows:][:rows] if 2 * rows < height else range(rows), widest),
-                threads,
-            )
+        crowding = 2 * _task(engines, range(height), widest).footprint / target.private_cache_bytes()
+        bands = math.ceil(max(count / len(slices) / shape.batch, fewest / len(slices), crowding))
+        if count > 1:
+            bands = round_up(bands, threads // math.gcd(threads, len(slices) * shape.batch))
+        rows = min(height, round_up(math.ceil(height / bands), engines[-1].row_step))
+        if (rows, len(slices)) not in seen:
+            seen.add((rows, len(slices)))
+            typical = range(rows, 2 * rows) if 2 * rows < height else range(rows)
+            yield _priced(engines, rows, slices, _task(engines, typical, widest), threads)
+
+
+def _slices(cuts: Sequence[int], count: int) -> list[range]:
+    edges = sorted({cuts[round((len(cuts) - 1) * at / count)] for at in range(count + 1)})
+    return list(map(range, edges, edges[1:]))
 
 
 class _Task(NamedTuple):

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from nnsched.graph.types import Array
-from nnsched.kernels.cpu import pages
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers import tiles
 from nnsched.kernels.cpu.layers.engine import Band, Engine, Image, band_strides, dense_image
@@ -18,6 +17,7 @@ from nnsched.kernels.cpu.native.winograd import Collect, Spread, Terms, collect,
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import Address
+from nnsched.memory import pages
 from nnsched.memory.preference import round_up
 
 _FILTER_TRANSFORM = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)

@@ -50,7 +50,7 @@ ASLEEP, SEMAPHORE, WORKER_WORDS = 0, 8, 16
 # A pool, in words. Its jobs follow. The first is a guest's: a thread that stands in for worker 0.
 JOBS_IN_USE, CLOSING, WORKERS, WORKER_COUNT, POOL_WORDS = 0, 1, 2, 3, 16
 
-_PATIENCE = 300_000
+_PATIENCE = 1_000_000
 """Nanoseconds for which an idle thread looks for work before it sleeps."""
 _POLLS = 32
 """After so many it offers its core, in case the thread that it waits for is queued behind it."""
@@ -162,7 +162,7 @@ def launch() -> Callable[[Shift], None]:
 
 @Kernel
 def serve() -> Callable[[Shift], int]:
-    """A worker returns each job that it ends, and 0 when the pool closes. A guest sees its own job through."""
+    """A worker returns each job that it ends, and 0 when the pool closes. A guest sees its job through."""
 
     def run(p: Shift) -> int:
         mode, guests = flush_denormals(), _job(p.pool, 0)

@@ -8,10 +8,10 @@ import numpy as np
 from nnsched.core.errors import BadDataError
 from nnsched.graph.types import Array, Extents
 from nnsched.kernels.cpu.native.moving import Gather, gather
-from nnsched.kernels.cpu.pages import address_of
 from nnsched.kernels.cpu.places import JOINS, RESHAPES, Places, Rule, Site, all_real, joined_axis
 from nnsched.kernels.cpu.strided import View, copy_bytes, copying, dense_strides, filling, mapping, storage_of
 from nnsched.kernels.simd.kernel import Call as KernelCall
+from nnsched.memory.pages import address_of
 from nnsched.ops.families import blocks, rearranging
 from nnsched.ops.families.joining import needs_requantization
 from nnsched.ops.families.padding import pad_value, paddings

@@ -1,5 +1,6 @@
-"""Memory for kernels to work in."""
+"""Private memory to compute in."""
 
+import ctypes
 import mmap
 from contextlib import suppress
 
@@ -12,7 +13,8 @@ _HUGE_PAGE = 2 << 20
 
 
 def address_of(array: Array) -> int:
-    return int(array.ctypes.data)
+    """Reads the field that follows the object's header in numpy's C API. `array.ctypes` is far slower."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 def allocate(size: int) -> Array:
