@@ -48,6 +48,13 @@ class Step:
     preference: MemoryPreference = MINIMUM
     interpreted: tuple[Origin, ...] = field(default=(), repr=False)
     """The operations that run by their numpy reference rather than by a kernel."""
+    predicted_start: float = 0.0
+    """Seconds into the run. In a loop, that of the first iteration."""
+    predicted_seconds: float = 0.0
+    """For one run of the step, with its launch and transfers."""
+    transfer_bytes: int = 0
+    """Its inputs and outputs."""
+    transfer_seconds: float = 0.0
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -131,6 +138,8 @@ class Plan:
     predicted_seconds: float
     fallbacks: tuple[Fallback, ...] = ()
     """What went wrong while compiling."""
+    warnings: tuple[str, ...] = ()
+    """Where an app on a phone would not get this plan."""
 
     def explain(self) -> dict[str, Any]:
         """The whole plan as lists, dicts, strings and numbers, ready to print or to write as JSON."""

@@ -1,6 +1,7 @@
 """Predicts how long a placed graph takes, from the size of its operations and what devices claim."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from nnsched.core.policy import ExecutionPreference
 from nnsched.devices.interface import Device
@@ -9,6 +10,7 @@ from nnsched.graph.types import TensorType
 from nnsched.ops.calls import work
 from nnsched.plan.android import claim
 from nnsched.plan.bodies import all_graphs, bodies_of
+from nnsched.plan.plan import Partition, Stage, Step
 from nnsched.plan.steps import Homes, cut
 
 _SECONDS_PER_UNIT = 5e-11
@@ -48,6 +50,31 @@ class Timing:
     def interpret(self, operation: Operation, homes: Homes) -> float:
         bodies = (_SECONDS_TO_INTERPRET + self.finish(body, homes) for body in bodies_of(operation))
         return _repeated(operation, bodies)
+
+    def annotated(self, partition: Partition, homes: Homes, origin: float = 0.0) -> Partition:
+        graph, free_at = partition.graph, dict[Device | None, float]()
+        stages: list[Stage] = []
+        ends: list[float] = []
+        for stage in partition.stages:
+            device = stage.device if isinstance(stage, Step) else None
+            start = max([free_at.get(device, origin), *(ends[at] for at in stage.after)])
+            if isinstance(stage, Step):
+                costs = stage.device.costs
+                moved = sum(map(bytes_of, graph.types((*stage.inputs, *stage.outputs))))
+                moving = moved * costs.transfer_seconds_per_byte
+                seconds = costs.launch_seconds + moving
+                seconds += sum(self.compute(graph, each, stage.device) for each in stage.operations)
+                stage = replace(stage, predicted_start=start, predicted_seconds=seconds)
+                stage = replace(stage, transfer_bytes=moved, transfer_seconds=moving)
+            else:
+                seconds = self.interpret(stage.operation, homes)
+                stage = replace(
+                    stage, bodies=tuple(self.annotated(each, homes, start) for each in stage.bodies)
+                )
+            stages.append(stage)
+            ends.append(start + seconds)
+            free_at[device] = ends[-1]
+        return replace(partition, stages=tuple(stages))
 
     def finish(self, graph: Graph, homes: Homes) -> float:
         """Each step starts once its inputs exist and its device is free, and pays a launch and transfers."""

@@ -14,7 +14,7 @@ from nnsched.memory.packing import strategy_for
 from nnsched.plan.android import cpu_among
 from nnsched.plan.bodies import with_own_bodies
 from nnsched.plan.plan import Fallback, Placement, Plan, Step
-from nnsched.plan.planner import complete, draft
+from nnsched.plan.planner import complete, draft, unprepared
 from nnsched.plan.support import Answers, ask, refusing_all
 from nnsched.runtime.threads import Job, concurrently
 
@@ -45,32 +45,25 @@ def prepare(device: Device, graph: Graph, preference: ExecutionPreference) -> Pr
     return prepared
 
 
+def plan_graph(name: str, graph: Graph, options: CompileOptions) -> Plan:
+    """The plan that `compile_graph` would start from. Nothing is prepared, so nothing is JIT-compiled."""
+    graph = with_own_bodies(graph)
+    survey, fallbacks = _ask_all(name, graph, options)
+    plan = draft(graph, survey, options.placement, options.preference)
+    return replace(unprepared(plan), fallbacks=tuple(fallbacks))
+
+
 def compile_graph(
     name: str, graph: Graph, options: CompileOptions, job: Job[Any]
 ) -> tuple[Plan, list[PreparedStep]]:
     """Blocks. It gives up, and frees what it has prepared, soon after `job` fails."""
-    graph, fallbacks = with_own_bodies(graph), []
-    survey: dict[Device, Answers] = {}
-
-    def fall_back(fallback: Fallback) -> None:
-        if not options.may_fall_back:
-            raise fallback.error
-        _log.warning("%s: %s", name, fallback)
-        fallbacks.append(fallback)
 
     def prepare_step(step: Step) -> PreparedStep:
         job.checkpoint()
         return prepare(step.device, step.graph, options.preference)
 
-    replies = concurrently(lambda device: ask(device, graph), options.devices)
-    for device, reply in zip(options.devices, replies, strict=True):
-        if isinstance(reply, Error):
-            error = reply.within(f"device {device.name} failed to say what it supports")
-            if len(options.devices) == 1:
-                raise error
-            fall_back(Fallback(device, "query", error, "planned without it"))
-            reply = refusing_all(graph, f"it failed to answer: {reply}")
-        survey[device] = reply
+    graph = with_own_bodies(graph)
+    survey, fallbacks = _ask_all(name, graph, options)
     job.checkpoint()
     plan = draft(graph, survey, options.placement, options.preference)
     while True:
@@ -93,7 +86,30 @@ def compile_graph(
             plan = draft(graph, survey, options.placement, options.preference)
         except Error:
             raise error from error.__cause__
-        fall_back(Fallback(step.device, "prepare", error, remedy))
+        fallbacks.append(_allowed(name, Fallback(step.device, "prepare", error, remedy), options))
+
+
+def _ask_all(
+    name: str, graph: Graph, options: CompileOptions
+) -> tuple[dict[Device, Answers], list[Fallback]]:
+    survey, fallbacks = {}, []
+    replies = concurrently(lambda device: ask(device, graph), options.devices)
+    for device, reply in zip(options.devices, replies, strict=True):
+        if isinstance(reply, Error):
+            error = reply.within(f"device {device.name} failed to say what it supports")
+            if len(options.devices) == 1:
+                raise error
+            fallbacks.append(_allowed(name, Fallback(device, "query", error, "planned without it"), options))
+            reply = refusing_all(graph, f"it failed to answer: {reply}")
+        survey[device] = reply
+    return survey, fallbacks
+
+
+def _allowed(name: str, fallback: Fallback, options: CompileOptions) -> Fallback:
+    if not options.may_fall_back:
+        raise fallback.error
+    _log.warning("%s: %s", name, fallback)
+    return fallback
 
 
 def _exclude(
