@@ -18,6 +18,7 @@ from nnsched.runtime.execution import Execution
 from nnsched.runtime.net import Burst, Net
 from nnsched.runtime.runtime import Runtime
 from nnsched.runtime.tensors import Result, TensorInfo
+from nnsched.runtime.trace import Trace
 
 __all__ = [
     "BadDataError",
@@ -38,5 +39,6 @@ __all__ = [
     "ResultCode",
     "Runtime",
     "TensorInfo",
+    "Trace",
     "load",
 ]

@@ -8,7 +8,7 @@ def test_exports():
     assert sorted(nnsched.__all__) == [
         *("BadDataError", "BadStateError", "Burst", "CancelledError", "DeadlineError", "Error", "Execution"),
         *("ExecutionPreference", "Fence", "MemoryPreference", "Model", "ModelBuilder", "Net", "Priority"),
-        *("Result", "ResultCode", "Runtime", "TensorInfo", "load"),
+        *("Result", "ResultCode", "Runtime", "TensorInfo", "Trace", "load"),
     ]
     assert all(hasattr(nnsched, name) for name in nnsched.__all__)
 

@@ -4,6 +4,7 @@ import heapq
 import itertools
 import math
 import threading
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -112,6 +113,7 @@ class WorkQueue:
         if work is not None and (execute := self._claim(work)):
             try:
                 work.request.checkpoint()
+                work.request.started = work.request.started or time.monotonic()
                 execute(work.request)
             except Exception as failure:
                 work.done.fail(as_error(failure))

@@ -104,6 +104,8 @@ class Request:
     deadline: float | None = None
     """A `time.monotonic()` value."""
     loop_timeout: float = DEFAULT_LOOP_TIMEOUT
+    started: float | None = None
+    """A device may set this to the `time.monotonic()` at which it began the work, for traces."""
     on_promotion: Callable[[], object] | None = None
     """A device may set this, to be called when `priority` has risen since the request was submitted."""
 

@@ -16,6 +16,7 @@ from nnsched.plan.bodies import with_own_bodies
 from nnsched.plan.plan import Fallback, Placement, Plan, Step
 from nnsched.plan.planner import complete, draft, unprepared
 from nnsched.plan.support import Answers, ask, refusing_all
+from nnsched.runtime.health import Health
 from nnsched.runtime.threads import Job, concurrently
 
 _log = logging.getLogger("nnsched")
@@ -27,6 +28,7 @@ class CompileOptions:
     placement: Placement
     preference: ExecutionPreference
     may_fall_back: bool
+    health: Health
 
 
 def prepare(device: Device, graph: Graph, preference: ExecutionPreference) -> PreparedStep:
@@ -60,7 +62,7 @@ def compile_graph(
 
     def prepare_step(step: Step) -> PreparedStep:
         job.checkpoint()
-        return prepare(step.device, step.graph, options.preference)
+        return options.health.call(step.device, lambda: prepare(step.device, step.graph, options.preference))
 
     graph = with_own_bodies(graph)
     survey, fallbacks = _ask_all(name, graph, options)
@@ -93,7 +95,13 @@ def _ask_all(
     name: str, graph: Graph, options: CompileOptions
 ) -> tuple[dict[Device, Answers], list[Fallback]]:
     survey, fallbacks = {}, []
-    replies = concurrently(lambda device: ask(device, graph), options.devices)
+
+    def consult(device: Device) -> Answers:
+        if options.may_fall_back and (objection := options.health.objection(device)):
+            raise Error(objection, ResultCode.UNAVAILABLE_DEVICE)
+        return options.health.call(device, lambda: ask(device, graph))
+
+    replies = concurrently(consult, options.devices)
     for device, reply in zip(options.devices, replies, strict=True):
         if isinstance(reply, Error):
             error = reply.within(f"device {device.name} failed to say what it supports")

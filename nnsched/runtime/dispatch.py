@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,8 +20,10 @@ from nnsched.plan.plan import Fallback, Step
 from nnsched.plan.support import ask
 from nnsched.runtime.buffers import Borrowed, Pools, Unpadded
 from nnsched.runtime.compilation import prepare
+from nnsched.runtime.health import Health
 from nnsched.runtime.run import Run
 from nnsched.runtime.threads import Background, Job
+from nnsched.runtime.trace import StepRecord, stamp
 
 _log = logging.getLogger("nnsched")
 
@@ -59,6 +62,7 @@ class Spares:
     devices: Sequence[Device]
     preference: ExecutionPreference
     background: Background
+    health: Health
 
 
 class Dispatcher:
@@ -100,13 +104,14 @@ class Dispatcher:
 class Dispatch:
     """One step of one run. `done` fails only for good, so later steps may wait on it through a fallback."""
 
-    __slots__ = ("_dispatcher", "_done", "_inputs", "_outputs", "_run")
+    __slots__ = ("_dispatcher", "_done", "_inputs", "_outputs", "_record", "_run")
 
     def __init__(
         self, dispatcher: Dispatcher, run: Run, inputs: Sequence[Slot], outputs: Sequence[Slot], done: Fence
     ) -> None:
         self._dispatcher, self._run, self._done = dispatcher, run, done
         self._inputs, self._outputs = inputs, outputs
+        self._record: StepRecord | None = None
 
     def launch(self, target: Target, waits: Sequence[Fence]) -> None:
         """The caller holds the run."""
@@ -130,6 +135,10 @@ class Dispatch:
         if target.takes_fences:
             request.deadline = run.deadline
             run.track(request)
+        if traced := run.fence.record:
+            self._record = StepRecord(self._dispatcher.step.index, device.name, time.monotonic())
+            traced.steps.append(self._record)
+            stamp(self._record, "ready", wait_for)
         try:
             if not target.takes_any_size:
                 _check_sizes(request)
@@ -156,6 +165,9 @@ class Dispatch:
         for slot in request.outputs:
             if error is None and slot.array is None:
                 error = Error("it reported success without filling its outputs")
+        if record := self._record:
+            record.started, record.ended = request.started, time.monotonic()
+            record.error = None if error is None else str(error)
         if staging is not None:
             run.stop.remove_callback(self._abandon)
             target.release()

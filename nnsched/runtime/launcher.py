@@ -27,6 +27,7 @@ from nnsched.runtime.options import RunOptions, Terms, terms_of
 from nnsched.runtime.run import Notice, Run
 from nnsched.runtime.tensors import Named, Result, TensorInfo
 from nnsched.runtime.threads import Alarms
+from nnsched.runtime.trace import RunRecord, stamp
 from nnsched.runtime.waiting import attend, attend_sync, checkpoint
 
 
@@ -141,6 +142,10 @@ class Launcher:
         """A new run, what it must wait for before it may begin, and the fence through which it ends."""
         run = Run(self.name, terms.priority, terms.deadline, terms.loop_timeout, self._services.notices)
         turn = self.admission.enter(run, may_wait=may_wait)
+        if terms.trace is not None:
+            run.fence.record = record = RunRecord(self.name, terms.priority, time.monotonic())
+            terms.trace.runs.append(record)
+            stamp(record, "admitted", [turn] if turn else [])
         if terms.deadline is not None:
             self._watch(run, terms.deadline)
         done = Fence()

@@ -13,6 +13,7 @@ from nnsched.core.fence import Fence
 from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, MAX_LOOP_TIMEOUT, Priority
 from nnsched.graph.types import Array
 from nnsched.runtime.execution import Execution
+from nnsched.runtime.trace import Trace
 
 E = TypeVar("E", bound=IntEnum)
 
@@ -31,6 +32,8 @@ class RunOptions(TypedDict, total=False):
     """A `time.monotonic()` value."""
     loop_timeout: float | None
     """Seconds for each WHILE loop: 2 by default, and at most 15."""
+    trace: Trace | None
+    """Records when the run queues, waits and computes."""
 
 
 @dataclass(slots=True)
@@ -40,6 +43,7 @@ class Terms:
     priority: Priority = Priority.MEDIUM
     deadline: float | None = None
     loop_timeout: float = DEFAULT_LOOP_TIMEOUT
+    trace: Trace | None = None
     plain: bool = True
     """Whether nothing in them stands in the way of computing at once, on the caller's thread."""
 
@@ -54,17 +58,19 @@ def terms_of(options: RunOptions) -> Terms:
         raise BadDataError(f"a run has no option {name!r}; it has: {', '.join(RunOptions.__annotations__)}")
     terms = Terms(options.get("out"), _fences(options.get("after", ())))
     terms.priority = member(Priority, options.get("priority", Priority.MEDIUM))
-    timeout, deadline = (
-        _seconds(options.get("timeout"), "timeout"),
-        _seconds(options.get("deadline"), "deadline"),
-    )
+    timeout = _seconds(options.get("timeout"), "timeout")
+    deadline = _seconds(options.get("deadline"), "deadline")
     if (earliest := min(time.monotonic() + timeout, deadline)) < math.inf:
         terms.deadline = earliest
     if (loop_timeout := options.get("loop_timeout")) is not None:
         terms.loop_timeout = min(_seconds(loop_timeout, "loop_timeout"), MAX_LOOP_TIMEOUT)
         if terms.loop_timeout < 0:
             raise BadDataError(f"loop_timeout cannot be negative, as {loop_timeout} is")
-    terms.plain = terms.out is None and not terms.after and terms.deadline is None and loop_timeout is None
+    terms.trace = options.get("trace")
+    if not isinstance(terms.trace, Trace | None):
+        raise BadDataError(f"trace must be a nnsched.Trace(), not {terms.trace!r}")
+    unusual = terms.out, terms.deadline, terms.trace, loop_timeout
+    terms.plain = not terms.after and all(each is None for each in unusual)
     return terms
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,6 +12,7 @@ from nnsched.core.fence import Fence, all_of
 from nnsched.core.policy import Priority
 from nnsched.devices.interface import Request
 from nnsched.plan.plan import Fallback
+from nnsched.runtime.trace import RunRecord, stamp
 
 _log = logging.getLogger("nnsched")
 
@@ -28,12 +30,13 @@ class Notice:
 class RunFence(Fence):
     """Signalled by its run alone, since it promises that devices have let go of the caller's memory."""
 
-    __slots__ = ("notice", "run")
+    __slots__ = ("notice", "record", "run")
 
     def __init__(self, run: "Run") -> None:
         super().__init__()
         self.run: Run | None = run
         self.notice: Notice | None = None
+        self.record: RunRecord | None = None
 
     @property
     def error(self) -> Error | None:
@@ -122,6 +125,8 @@ class Run:
         if error is not None and fence.notice is None and not isinstance(error, CancelledError):
             fence.notice = Notice(error)
             self._notices.add(fence.notice)
+        if record := fence.record:
+            record.ended, record.error = time.monotonic(), None if error is None else str(error)
         fence.settle(error)
 
     def then(self, waits: Sequence[Fence], action: Callable[[], object], done: Fence) -> None:
@@ -155,6 +160,9 @@ class Run:
         self._promote_upstream()
         gate, joined = Fence(), all_of(fences)
         gate.follows = fences
+        if record := self.fence.record:
+            record.after += [fence.record for fence in upstream if fence.record]
+            stamp(record, "ready", [joined])
 
         def arrive(_: Fence) -> None:
             if (error := joined.error) is not None and not self.stop.done():

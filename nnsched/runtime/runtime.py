@@ -19,6 +19,7 @@ from nnsched.plan.plan import Placement
 from nnsched.runtime.arguments import compile_shapes
 from nnsched.runtime.compilation import CompileOptions, compile_graph
 from nnsched.runtime.dispatch import Spares
+from nnsched.runtime.health import Health
 from nnsched.runtime.launcher import Launcher, Services
 from nnsched.runtime.net import Net
 from nnsched.runtime.options import member
@@ -39,12 +40,18 @@ class Runtime:
     """
 
     def __init__(
-        self, devices: Iterable[Device] | None = None, *, strict: bool = False, queue_limit: int = 1024
+        self,
+        devices: Iterable[Device] | None = None,
+        *,
+        strict: bool = False,
+        queue_limit: int = 1024,
+        hang_timeout: float | None = 30.0,
     ) -> None:
         require(isinstance(queue_limit, int) and queue_limit > 0, "queue_limit must be a positive integer")
         self.devices = _distinct([CpuDevice()] if devices is None else devices)
         self._strict = strict
         self._services, self._background = Services(queue_limit), Background()
+        self._health = Health(self.devices, hang_timeout)
         self._lock = threading.Lock()
         self._launchers: set[Launcher] = set()
         self._closing, self._closed = threading.Lock(), Fence()
@@ -108,6 +115,7 @@ class Runtime:
             placement,
             member(ExecutionPreference, preference),
             may_fall_back=devices is None and not self._strict,
+            health=self._health,
         )
         return self._background.start(lambda job: self._compile(source, shapes, options, job), _discard)
 
@@ -129,7 +137,7 @@ class Runtime:
             graph = model.graph if shapes is None else with_shapes(model.graph, compile_shapes(model, shapes))
             plan, prepared = compile_graph(model.name, graph, options, job)
         others = in_canonical_order(self.devices) if options.may_fall_back else []
-        spares = Spares(others, options.preference, self._background)
+        spares = Spares(others, options.preference, self._background, self._health)
         launcher = Launcher(model, plan, prepared, spares, self._services)
         with self._lock:
             self._launchers.add(launcher)
@@ -169,6 +177,7 @@ class Runtime:
         try:
             for launcher in launchers:
                 launcher.freed.wait_sync()
+            self._health.close()
             self._background.join()
             self._services.alarms.close()
             _close_all(self.devices)
