@@ -3,6 +3,7 @@
 from nnsched.core.levels import FeatureLevel
 from nnsched.devices.blocking import BlockingDevice, BlockingStep
 from nnsched.devices.cpu import CpuDevice
+from nnsched.devices.faults import Faults, When
 from nnsched.devices.interface import (
     Capability,
     Costs,
@@ -27,6 +28,7 @@ __all__ = [
     "CpuDevice",
     "Device",
     "DeviceType",
+    "Faults",
     "FeatureLevel",
     "Graph",
     "Kind",
@@ -38,4 +40,5 @@ __all__ = [
     "Request",
     "SimulatedDevice",
     "Slot",
+    "When",
 ]

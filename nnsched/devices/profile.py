@@ -4,13 +4,23 @@ import difflib
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 
 from nnsched.core.errors import BadDataError, FileError, concerning, require
 from nnsched.core.levels import FeatureLevel
+from nnsched.devices.faults import TRIGGERS, Faults, When
 from nnsched.devices.interface import Costs, Performance
 from nnsched.graph.types import Kind
 from nnsched.memory.preference import MemoryPreference
@@ -34,6 +44,18 @@ def _operation(name: str) -> str:
 def _check_keys(table: object, known: Iterable[str]) -> None:
     for key in table if isinstance(table, dict) else ():
         require(key in known, f"unknown key {key!r}{_suggestion(key, known)}")
+
+
+def _faults(table: Any) -> Faults:
+    require(isinstance(table, dict), "it must be a table")
+    _check_keys(table, [each.name for each in fields(Faults)])
+    schedules = {}
+    for name in TRIGGERS:
+        if isinstance(when := table.get(name), dict):
+            with concerning(name):
+                _check_keys(when, [each.name for each in fields(When)])
+                schedules[name] = When(**when)
+    return Faults(**table | schedules)
 
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -75,6 +97,7 @@ class Profile(_Table):
     """The speed of the CPU to which `performance` is relative."""
     performance: Mapping[str, _Figures] = {}
     memory: _Memory | None = None
+    faults: Annotated[Faults, PlainValidator(_faults)] = Faults()
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -15,12 +15,14 @@ from nnsched.core.levels import FeatureLevel
 from nnsched.core.policy import ExecutionPreference, Priority
 from nnsched.devices.blocking import BlockingDevice, BlockingStep
 from nnsched.devices.cpu import CpuDevice
+from nnsched.devices.faults import Faults, Phase, Saboteur, contains, dead, run_corrupted
 from nnsched.devices.interface import DeviceType, PreparedStep, PrepareOptions, Request, Slot
+from nnsched.devices.levels import beyond_level, lacks
 from nnsched.graph.graph import Graph, Operation
 from nnsched.graph.types import Array, Kind, Shape
 from nnsched.memory.packing import pack_multi_axis
 from nnsched.memory.preference import device_preference
-from nnsched.ops.calls import feature_level, work
+from nnsched.ops.calls import work
 from nnsched.ops.inference import with_shapes
 
 
@@ -30,7 +32,6 @@ class SimulatedDevice(BlockingDevice):
     `name` replaces the profile's, so that two devices can share one.
     """
 
-    stops_promptly = True
     misaligned_copies = 0
     """How many buffers it has had to copy because they missed its alignment."""
 
@@ -44,42 +45,68 @@ class SimulatedDevice(BlockingDevice):
         tells_of_itself = self.feature_level >= FeatureLevel.HIDL_1_2
         self.type = DeviceType[self.profile.type.upper()] if tells_of_itself else DeviceType.UNKNOWN
         self.version = self.profile.version if tells_of_itself else "UNKNOWN"
+        self.deaths = 0
         self._cpu = CpuDevice(threads=1)
+        self._saboteur = Saboteur(Faults())
+        self.faults = self.profile.faults
+
+    @property
+    def faults(self) -> Faults:
+        """Setting them, from any thread, starts their counts anew and ends any hang."""
+        return self._saboteur.faults
+
+    @faults.setter
+    def faults(self, faults: Faults) -> None:
+        require(isinstance(faults, Faults), f"faults must be a Faults(...), not {faults!r}")
+        self.stops_promptly = not faults.hangs
+        self.deaths += faults.die is True  # Even if nobody calls before it returns.
+        dismissed, self._saboteur = self._saboteur, Saboteur(faults)
+        dismissed.dismiss()
+
+    def suffer(self, phase: Phase, *, may_hang: bool = True) -> bool:
+        """Raises or blocks as its faults say. Returns whether it hung."""
+        saboteur = self._saboteur
+        if saboteur.strikes("die"):
+            self.deaths += 1
+            raise dead("its driver has died (simulated)")
+        hung = may_hang and saboteur.hang(phase)
+        if saboteur.strikes(f"fail_{phase}"):
+            raise Error(f"a simulated failure to {'answer' if phase == 'query' else phase}")
+        return hung
 
     def open(self) -> None:
         self._cpu.open()
         super().open()
 
     def close(self) -> None:
+        self._saboteur.dismiss()
         super().close()
+        self._saboteur = Saboteur(self.faults)  # For the next runtime to use it.
         self._cpu.close()
 
     def supports(self, graph: Graph) -> Sequence[str | None]:
-        return [self._refusal(graph, operation) for operation in graph.operations]
+        self.suffer("query")
+        boasts = self.faults.claim_everything
+        return [None if boasts else self._refusal(graph, operation) for operation in graph.operations]
 
     def prepare(self, graph: Graph, options: PrepareOptions) -> PreparedStep:
-        for operation, reason in zip(graph.operations, self.supports(graph), strict=True):
-            if reason is not None:
+        self.suffer("prepare")
+        for operation in graph.operations:
+            if reason := self._refusal(graph, operation):
                 raise Error(f"{self.name} cannot run {operation.origin}: {reason}")
         if self.feature_level < FeatureLevel.HIDL_1_1:
             options = replace(options, preference=ExecutionPreference.FAST_SINGLE_ANSWER)
         return _Step(self, graph, self._cpu.prepare(graph, replace(options, packing=pack_multi_axis)))
 
     def _refusal(self, graph: Graph, operation: Operation) -> str | None:
-        level, needed, listed = self.feature_level, feature_level(graph, operation), self.profile.operations
-        if needed is None:
-            return "NNAPI has no such operation for these types, ranks and attributes"
-        if needed > level:
-            return _lacks("it", needed, level)
-        if operation.kind in self.profile.except_operations or not (
-            listed is None or operation.kind in listed
-        ):
-            return f"its profile leaves out {operation.kind}"
-        if level < FeatureLevel.HIDL_1_2:
-            if not all(type_.is_static for type_ in graph.types(operation.outputs)):
-                return _lacks("an output of unknown shape", FeatureLevel.HIDL_1_2, level)
-            if any(0 in (type_.shape or ()) for type_ in graph.types((*operation.reads, *operation.outputs))):
-                return _lacks("a zero-sized tensor", FeatureLevel.HIDL_1_2, level)
+        level, kind, listed = self.feature_level, operation.kind, self.profile.operations
+        if reason := beyond_level(graph, operation, level):
+            return reason
+        if kind in self.profile.except_operations or not (listed is None or kind in listed):
+            return f"its profile leaves out {kind}"
+        sized = all(type_.is_static for type_ in graph.types(operation.outputs))
+        if level < FeatureLevel.HIDL_1_2 and not sized:
+            return lacks("an output of unknown shape", FeatureLevel.HIDL_1_2, level)
         inner = ((each, self._refusal(sub, each)) for sub in operation.subgraphs for each in sub.operations)
         return next((f"inside it, {each.origin}: {reason}" for each, reason in inner if reason), None)
 
@@ -90,18 +117,30 @@ class _Step(BlockingStep):
     def __init__(self, device: SimulatedDevice, graph: Graph, inner: PreparedStep) -> None:
         super().__init__(device)
         self.preference, self.interpreted = device.profile.preference, inner.interpreted
-        self._inner, self._level = inner, device.feature_level
+        self._graph, self._inner, self._level = graph, inner, device.feature_level
+        self._deaths = device.deaths
         self._alignment = device_preference(self._level, self.preference).alignment
         self._compute_seconds = lru_cache(maxsize=32)(lambda shapes: _compute_seconds(device, graph, shapes))
 
     def submit(self, request: Request, wait_for: Sequence[Fence]) -> Fence:
+        # A request that was submitted under the promise to stop promptly may hold a caller's memory.
+        perform = partial(self._perform, request, not self.device.stops_promptly)
         if self._level >= FeatureLevel.HIDL_1_3:
-            return super().submit(request, wait_for)
+            return self.device.queue.submit(perform, request, wait_for)
         if not wait_for:
-            return super().submit(replace(request, priority=Priority.MEDIUM, deadline=None), ())
+            plain = replace(request, priority=Priority.MEDIUM, deadline=None)
+            return self.device.queue.submit(perform, plain, ())
         refused = Fence()
         refused.fail(self._error("waiting for a fence", FeatureLevel.HIDL_1_3))
         return refused
+
+    def _perform(self, submitted: Request, may_hang: bool, request: Request) -> None:
+        submitted.started = request.started
+        if self.device.suffer("run", may_hang=may_hang):
+            request = replace(request, stop=Fence(), deadline=None)  # It carries on as if no time had passed.
+        if self._deaths != self.device.deaths:
+            raise dead("the step was prepared before its driver died")
+        self.execute(request)
 
     def execute(self, request: Request) -> None:
         started = time.monotonic()
@@ -111,7 +150,11 @@ class _Step(BlockingStep):
             if any(array.size == 0 for array in _arrays(request)):
                 raise self._error("a zero-sized tensor", FeatureLevel.HIDL_1_2)
         inputs, outputs = [*map(self._admit, request.inputs)], [*map(self._admit, request.outputs)]
-        self._inner.submit(replace(request, inputs=inputs, outputs=outputs), ()).wait_sync()
+        admitted, faults = replace(request, inputs=inputs, outputs=outputs), self.device.faults
+        if faults.corrupt is not None and contains(self._graph, faults.corrupt):
+            run_corrupted(self._graph, faults.corrupt, admitted)
+        else:
+            self._inner.submit(admitted, ()).wait_sync()
         for slot, own in zip(request.outputs, outputs, strict=True):
             if slot.array is None:
                 slot.array = own.array
@@ -119,10 +162,8 @@ class _Step(BlockingStep):
                 slot.fill(own.array)
         costs, moved = self.device.costs, sum(array.nbytes for array in _arrays(request))
         shapes = tuple(None if slot.array is None else slot.array.shape for slot in request.inputs)
-        seconds = (
-            costs.launch_seconds + moved * costs.transfer_seconds_per_byte + self._compute_seconds(shapes)
-        )
-        _hold(request, until=started + seconds)
+        overhead = costs.launch_seconds + moved * costs.transfer_seconds_per_byte
+        _hold(request, until=started + (overhead + self._compute_seconds(shapes)) * faults.slowdown)
 
     def close(self) -> None:
         self._inner.close()
@@ -139,11 +180,7 @@ class _Step(BlockingStep):
         return Slot(copy)
 
     def _error(self, feature: str, needed: FeatureLevel) -> Error:
-        return Error(f"{self.device.name}: {_lacks(feature, needed, self._level)}", ResultCode.OP_FAILED)
-
-
-def _lacks(feature: str, needed: FeatureLevel, level: FeatureLevel) -> str:
-    return f"{feature} needs feature level {needed:d}, and the device has {level:d}"
+        return Error(f"{self.device.name}: {lacks(feature, needed, self._level)}", ResultCode.OP_FAILED)
 
 
 def _arrays(request: Request) -> list[Array]:

@@ -3,9 +3,9 @@ import time
 import numpy as np
 import pytest
 
-from nnsched.core.errors import CancelledError, DeadlineError, Error
+from nnsched.core.errors import CancelledError, DeadlineError, Error, ResultCode
 from nnsched.core.fence import Fence
-from nnsched.devices import PrepareOptions, Request, SimulatedDevice, Slot, simulated
+from nnsched.devices import Faults, PrepareOptions, Request, SimulatedDevice, Slot, When, simulated
 from nnsched.memory.preference import MemoryPreference
 from nnsched.memory.shared import SharedMemory
 from nnsched.model.builder import ModelBuilder
@@ -145,3 +145,100 @@ def test_the_hold_ends_at_a_stop_or_a_deadline(opened):
         done.wait_sync(30)
     with pytest.raises(DeadlineError, match="missed its deadline"):
         submit(device, request(deadline=time.monotonic() + 0.02)).wait_sync(30)
+
+
+@pytest.mark.parametrize("level", [27, 29, 30, 31])
+def test_it_tells_when_a_request_started(opened, level):
+    before, run = time.monotonic(), request()
+    submit(opened(level), run).wait_sync()
+    assert before <= run.started <= time.monotonic()
+
+
+def outcomes(call, count):
+    def fails():
+        try:
+            call()
+        except Error:
+            return "x"
+        return "."
+
+    return "".join(fails() for _ in range(count))
+
+
+@pytest.mark.parametrize("phase", ["query", "prepare", "run"])
+def test_a_fault_strikes_one_phase_on_schedule(opened, phase):
+    device = opened(31, f"faults.fail_{phase} = {{ after = 2, calls = 3 }}")
+    assert outcomes(lambda: (device.supports(DOUBLE), submit(device, request()).wait_sync()), 7) == "..xxx.."
+
+
+def test_chance_follows_the_seed(opened):
+    device, seen = opened(31), []
+    for seed in (1, 2, 1):
+        device.faults = Faults(fail_query=When(probability=0.25), seed=seed)
+        seen.append(outcomes(lambda: device.supports(DOUBLE), 200))
+    assert seen[0] == seen[2] != seen[1]
+    assert 30 < seen[0].count("x") < 70
+
+
+def test_a_step_does_not_return_from_the_dead(opened):
+    device = opened(31, "faults.die = { after = 1, calls = 2 }")
+    step = device.prepare(DOUBLE, PrepareOptions())
+    assert outcomes(lambda: device.supports(DOUBLE), 3) == "xx."
+    with pytest.raises(Error) as caught:
+        step.submit(request(), ()).wait_sync()
+    assert caught.value.code is ResultCode.DEAD_OBJECT
+    submit(device, request()).wait_sync()
+
+
+def test_a_hang_ignores_a_stop_and_writes_afterwards(opened):
+    device, run = opened(31, "faults.hang_run = true"), request()
+    assert not device.stops_promptly
+    done = submit(device, run)
+    while run.started is None:
+        time.sleep(0.001)
+    run.stop.fail(CancelledError("enough"))
+    with pytest.raises(DeadlineError, match="not signalled"):
+        done.wait_sync(0.05)
+    device.faults = Faults()
+    done.wait_sync(30)
+    assert run.outputs[0].array.tolist() == [0, 2, 4, 6]
+
+
+def test_it_can_claim_operations_and_speed_that_it_lacks(opened, monkeypatch):
+    held = []
+    monkeypatch.setattr(simulated, "_hold", lambda _, until: held.append(until - time.monotonic()))
+    device = opened(27, "launch_seconds = 1000", "faults = { claim_everything = true, slowdown = 3 }")
+    newer = graph_of(lambda b, x: b.abs(x))
+    assert device.supports(newer) == [None]
+    with pytest.raises(Error, match="cannot run"):
+        device.prepare(newer, PrepareOptions())
+    submit(device, request()).wait_sync()
+    assert (device.costs.launch_seconds, held) == (1000, [pytest.approx(3000, abs=60)])
+
+
+@pytest.mark.parametrize(
+    ("victim", "expected"), [("add", [-1, -4, -7, -10]), (1, [1, 0, -1, -2]), (2, [0, -2, -4, -6])]
+)
+def test_it_can_corrupt_one_operation(opened, victim, expected):
+    device, run = opened(31), request()
+    step = device.prepare(graph_of(lambda b, x: b.neg(b.add(x, x))), PrepareOptions())
+    device.faults = Faults(corrupt=victim)
+    step.submit(run, ()).wait_sync()
+    assert run.outputs[0].array.tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("faults = 3", "faults: it must be a table"),
+        ("faults.fail_ran = true", "did you mean 'fail_run'"),
+        ("faults.die = { afte = 1 }", "die: unknown key 'afte'"),
+        ("faults.die = 3", "die must be true, false or say when"),
+        ("faults.hang_run.probability = 2", "hang_run: probability must be from 0 to 1"),
+        ("faults.corrupt = 'CONV'", "corrupt must be an operation's kind or index"),
+        ("faults.slowdown = nan", "slowdown must be"),
+    ],
+)
+def test_bad_faults_are_named(opened, line, message):
+    with pytest.raises(Error, match=message):
+        opened(31, line)
