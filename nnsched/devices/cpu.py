@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from nnsched.core.errors import BadStateError, require
-from nnsched.core.fence import Fence, all_of
+from nnsched.core.fence import Fence
 from nnsched.devices.blocking import BlockingDevice, BlockingStep, WorkQueue
 from nnsched.devices.interface import Capability, Costs, DeviceType, PreparedStep, PrepareOptions, Request
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Array
 from nnsched.kernels.cpu.board import compile_scheduler
+from nnsched.kernels.cpu.job import Job
 from nnsched.kernels.cpu.program import Context, Hooks, Program
 from nnsched.kernels.cpu.table import Table
-from nnsched.kernels.cpu.workers import Job, Workers
+from nnsched.kernels.cpu.workers import Workers
 from nnsched.memory.packing import strategy_for
 
 _INLINE_CYCLES = 700_000
@@ -85,31 +86,17 @@ class CpuStep(BlockingStep):
         self.interpreted = program.warm()
 
     def submit(self, request: Request, wait_for: Sequence[Fence]) -> Fence:
-        if all(fence.done() and not fence.error for fence in wait_for):
-            return self._start(request)
-        done, ready = Fence(), all_of(wait_for)
-
-        def give_up(stop: Fence) -> None:
-            ready.settle(stop.error)
-
-        def proceed(_: Fence) -> None:
-            request.stop.remove_callback(give_up)
-            (ready if ready.error else self._start(request)).add_callback(lambda run: done.settle(run.error))
-
-        request.stop.add_callback(give_up)
-        ready.add_callback(proceed)
-        return done
-
-    def _start(self, request: Request) -> Fence:
         """A request that one table serves goes straight to the pool. Others need Python to lead them."""
         inputs: list[Any] = [slot.array for slot in request.inputs]
-        table = self.program.ready_table(inputs)
+        unknown = wait_for and (self.program.reads_parameters or any(each is None for each in inputs))
+        table = None if unknown else self.program.ready_table(inputs)
         if table is None or not (workers := self.device.pool) or not _fits(table, request):
-            return super().submit(request, ())
+            return super().submit(request, wait_for)
         for slot, type_ in zip(request.outputs, table.outputs, strict=True):
             if slot.array is None:
                 slot.array = np.empty(type_.extents, type_.dtype)
-        return _launch(workers, table, [*inputs, *(slot.array for slot in request.outputs)], request)
+        arguments = [*inputs, *(slot.array for slot in request.outputs)]
+        return _launch(workers, table, arguments, request, wait_for)
 
     def execute(self, request: Request) -> None:
         def run_table(table: Table, arguments: Sequence[Array]) -> None:
@@ -122,9 +109,9 @@ class CpuStep(BlockingStep):
 
     def run_inline(self, inputs: Sequence[Array]) -> list[Array] | None:
         table, workers = self.program.ready_table(inputs), self.device.pool
-        return (
-            workers.run_here(table, inputs) if table and workers and table.cycles <= _INLINE_CYCLES else None
-        )
+        if table and workers and table.cycles <= _INLINE_CYCLES:
+            return workers.run_here(table, inputs)
+        return None
 
 
 def _fits(table: Table, request: Request) -> bool:
@@ -141,18 +128,20 @@ def _fits(table: Table, request: Request) -> bool:
     )
 
 
-def _launch(workers: Workers, table: Table, arguments: Sequence[Any], request: Request) -> Fence:
+def _launch(
+    workers: Workers, table: Table, arguments: Sequence[Any], request: Request, wait_for: Sequence[Fence] = ()
+) -> Fence:
     job = Job(table, arguments, request.priority, request.deadline, request.loop_timeout)
 
     def stop(fence: Fence) -> None:
         workers.stop(job, fence.error)
 
     def leave(_: Fence) -> None:
-        request.on_promotion = None
+        request.on_promotion, request.started = None, request.started or job.started
         request.stop.remove_callback(stop)
 
     request.on_promotion = lambda: workers.promote(job, request.priority)
     request.stop.add_callback(stop)
-    job.done.add_callback(leave)
-    workers.submit(job)
-    return job.done
+    job.add_callback(leave)
+    workers.submit(job, wait_for)
+    return job

@@ -7,9 +7,10 @@ from unittest import mock
 
 import numpy as np
 
+from nnsched.kernels.cpu.job import Job
 from nnsched.kernels.cpu.program import Context, Program
 from nnsched.kernels.cpu.table import Frame
-from nnsched.kernels.cpu.workers import Job, Workers
+from nnsched.kernels.cpu.workers import Workers
 from nnsched.memory import pages
 from nnsched.memory.packing import strategy_for
 from nnsched.ops.reference import run_graph
@@ -63,7 +64,7 @@ def run_guarded(table, inputs, **options):
         table.spare_frames[:] = [Frame(table)]
     with closing(Workers(table.threads)) as workers:
         workers.submit(job := Job(table, arrays, **options))
-        job.done.wait_sync(60)
+        job.wait_sync(60)
     assert all((guard == POISON).all() for guard in guards)
     for array, value in zip(arrays, inputs, strict=False):
         assert array.tobytes() == value.tobytes()

@@ -54,7 +54,7 @@ def test_a_damaged_file_is_rebuilt(folder, compiles, damage):
 
 def test_other_sources_or_another_processor_miss(folder, compiles, monkeypatch):
     compiles()
-    other = replace(target.current(), cpu="generic")
+    other = replace(target.current(), cpu="" if target.current().cpu == "generic" else "generic")
     monkeypatch.setattr(target, "current", lambda: other)
     assert compiles()
     monkeypatch.setattr(kernel, "_fingerprint", lambda _: "edited")

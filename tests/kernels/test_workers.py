@@ -4,10 +4,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from nnsched import ModelBuilder
+from nnsched import Fence, ModelBuilder
 from nnsched.core.errors import BadStateError, CancelledError, DeadlineError
 from nnsched.core.policy import Priority
-from nnsched.kernels.cpu.workers import Job, Workers
+from nnsched.kernels.cpu.job import Job
+from nnsched.kernels.cpu.workers import Workers
 from tests.kernels.guarded import table_of
 from tests.kernels.test_control import inputs, model_with
 
@@ -32,7 +33,7 @@ def submit(workers, table, rounds, **options):
 
 
 def rounds_done(job):
-    job.done.wait_sync(30)
+    job.wait_sync(30)
     return job.arguments[2].item()
 
 
@@ -44,7 +45,7 @@ def test_more_jobs_than_slots_each_get_their_own_result(workers, table):
 def test_urgent_work_passes_a_job_that_never_ends(workers, table):
     endless = [submit(workers, table, FOREVER, priority=Priority.LOW) for _ in range(20)]
     assert rounds_done(submit(workers, table, 3)) == 3
-    assert not any(job.done.done() for job in endless)
+    assert not any(job.done() for job in endless)
 
 
 @pytest.mark.parametrize("position", [1, 19], ids=["under way", "waiting"])
@@ -57,16 +58,79 @@ def test_a_job_behind_an_endless_one_can_be_stopped_or_promoted(workers, table, 
     stopped, promoted = behind(5)
     workers.stop(stopped, CancelledError("no longer wanted"))
     with pytest.raises(CancelledError, match="no longer wanted"):
-        stopped.done.wait_sync(30)
-    assert (stopped.arguments[3] == -1).all()
+        stopped.wait_sync(30)
+    assert position == 1 or stopped.started is None  # One under way gets a task now and then.
     workers.promote(promoted, Priority.HIGH)
     assert rounds_done(promoted) == 5
+
+
+def test_low_priority_work_ends_beside_urgent_work_that_never_does(workers, table):
+    endless = submit(workers, table, FOREVER, priority=Priority.HIGH)
+    assert rounds_done(submit(workers, table, 2, priority=Priority.LOW)) == 2
+    assert not endless.done()
+
+
+def follower(workers, table, earlier, wait_for):
+    """Does as many rounds as the earlier job reports."""
+    outputs = [np.full(type_.extents, -1, type_.dtype) for type_ in table.outputs]
+    workers.submit(
+        job := Job(table, [earlier.arguments[2], inputs(0)[1], *outputs], loop_timeout=60), wait_for
+    )
+    return job
+
+
+def test_a_chain_longer_than_the_slots_runs_in_order(workers, table):
+    go, jobs = Fence(), [submit(workers, table, 7)]
+    for _ in range(200):
+        jobs.append(follower(workers, table, jobs[-1], [go, *jobs[-6:]]))
+    assert jobs[1].arguments[2].item() == -1
+    go.signal()
+    assert {rounds_done(job) for job in jobs} == {7}
+
+
+def test_a_failure_reaches_the_end_of_a_chain_which_computes_nothing(workers, table):
+    jobs = [submit(workers, table, FOREVER)]
+    for _ in range(100):
+        jobs.append(follower(workers, table, jobs[-1], jobs[-1:]))
+    workers.stop(jobs[50], CancelledError("the middle"))
+    assert str(jobs[-1].error) == "the middle"
+    assert not jobs[49].done()
+    workers.stop(jobs[3], CancelledError("near the start"))
+    assert str(jobs[49].error) == "near the start"
+    workers.stop(jobs[0], CancelledError("the start"))
+    with pytest.raises(CancelledError, match="the start"):
+        jobs[2].wait_sync(30)
+    assert all(job.arguments[2].item() == -1 for job in jobs[1:])
+    assert rounds_done(submit(workers, table, 3)) == 3
+
+
+def test_a_job_is_reported_only_after_its_fence_whatever_that_follows(workers, table):
+    first, fence = submit(workers, table, 4), Fence()
+    fence.follows = [first]
+    second = follower(workers, table, first, [fence])
+    rounds_done(submit(workers, table, 1000, priority=Priority.LOW))
+    assert not second.done()
+    fence.fail(CancelledError("too late"))
+    with pytest.raises(CancelledError, match="too late"):
+        second.wait_sync(30)
+
+
+def test_a_job_runs_again_if_what_it_followed_was_made_elsewhere(workers, table):
+    first, fence = submit(workers, table, FOREVER), Fence()
+    fence.follows = [first]
+    second = follower(workers, table, first, [fence])
+    workers.stop(first, CancelledError("broken"))
+    with pytest.raises(CancelledError):
+        first.wait_sync(30)
+    first.arguments[2][...] = 9
+    fence.signal()
+    assert rounds_done(second) == 9
 
 
 def test_a_missed_deadline_computes_nothing(workers, table):
     late = submit(workers, table, 3, deadline=0.0)
     with pytest.raises(DeadlineError):
-        late.done.wait_sync(30)
+        late.wait_sync(30)
     assert late.arguments[2].item() == -1
 
 
@@ -75,7 +139,7 @@ def test_closing_ends_all_jobs_and_threads(table):
     jobs = [submit(workers, table, FOREVER) for _ in range(9)]
     workers.close()
     jobs.append(submit(workers, table, 1))
-    assert all(isinstance(job.done.error, BadStateError) for job in jobs)
+    assert all(isinstance(job.error, BadStateError) for job in jobs)
     assert threading.active_count() == before
 
 

@@ -74,6 +74,8 @@ class Program:
         self.graph, self._context = fold_constants(graph), context
         parameters = {index for operation in self.graph.operations for index in operation.parameters}
         self._parameters = [at for at, index in enumerate(self.graph.inputs) if index in parameters]
+        self.reads_parameters = bool(self._parameters)
+        """Whether the values of some inputs decide which table serves them."""
         self._schedules: dict[Hashable, Schedule] = {}
         self._subprograms: dict[Graph, Program] = {}
 

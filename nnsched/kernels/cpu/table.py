@@ -19,7 +19,8 @@ FIRST_ARGUMENT = 3
 Failure = Callable[[float], Error]
 """Explains a kernel's failure, given the run's loop timeout."""
 
-_SPARE_FRAMES = 4
+_FEW_FRAMES, _MANY_FRAMES, _SPARE_BYTES = 4, 32, 64 << 20
+"""How many are kept for later runs. A chain needs one for each of its runs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +65,8 @@ class Table:
             return Frame(self)
 
     def give_back(self, frame: "Frame") -> None:
-        if len(self.spare_frames) < _SPARE_FRAMES:
+        count = len(self.spare_frames)
+        if count < _FEW_FRAMES or (count < _MANY_FRAMES and count * self.run_bytes < _SPARE_BYTES):
             self.spare_frames.append(frame)
 
 

@@ -4,60 +4,51 @@ import heapq
 import itertools
 import threading
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from nnsched.core.errors import BadStateError, CancelledError, DeadlineError, Error, as_error
-from nnsched.core.fence import Fence
-from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, Priority
+from nnsched.core.errors import BadStateError, CancelledError, Error, as_error
+from nnsched.core.fence import Fence, all_of
+from nnsched.core.policy import Priority
 from nnsched.graph.types import Array
 from nnsched.kernels.cpu.board import GUEST_SLOT, Board
-from nnsched.kernels.cpu.native.scheduler import LATE, STOPPED
-from nnsched.kernels.cpu.table import Frame, Table
+from nnsched.kernels.cpu.job import Job, traced_back
+from nnsched.kernels.cpu.native.scheduler import ABANDONED
+from nnsched.kernels.cpu.table import Table
 
-_NO_DEADLINE = 1 << 60
+_MAX_HELD = 48
 _GUEST_PATIENCE_NS = 1_000_000
 """Nobody can predict a loop, so one that lasts this long on the caller's thread is given up."""
 _GUEST_TURNS_LOST = 20
 """Not for good, since the thread may only have lost its core for a moment."""
 
 
-@dataclass(eq=False, slots=True)
-class Job:
-    """One run of a table. `arguments` are its inputs, then its outputs."""
-
-    table: Table
-    arguments: Sequence[Array]
-    priority: Priority = Priority.MEDIUM
-    deadline: float | None = None
-    loop_timeout: float = DEFAULT_LOOP_TIMEOUT
-    done: Fence = field(default_factory=Fence)
-    due: int = 0
-    """Orders jobs of one priority: by deadline, and without one by arrival."""
-    admitted_as: Priority = Priority.MEDIUM
-    slot: int | None = None
-    frame: Frame | None = None
-    stopped_by: Error | None = None
+_Chores = list[Callable[[], object]]
+"""What is to be done once the lock has been released, since it calls back."""
 
 
 class Workers:
-    """Only a few jobs of each priority are under way at once; the others wait here, without an arena."""
+    """Only a few jobs of each priority are under way at once; the others wait here, without an arena.
+
+    A job that waits for fences is held in a slot of its own, so that the worker that ends the jobs
+    behind those fences can start it without Python. It is reported only once the fences have signalled.
+    """
 
     def __init__(self, threads: int) -> None:
         self._per_priority = max(4, 2 * threads)
-        slots = GUEST_SLOT + 1 + self._per_priority * len(Priority)
+        slots = GUEST_SLOT + 1 + self._per_priority * len(Priority) + _MAX_HELD
         self._board = Board(slots, threads)
         self._lock, self._guest_lock = threading.Lock(), threading.Lock()
         self._free = list(range(GUEST_SLOT + 1, slots))
-        self._running: dict[int, Job] = {}
-        self._admitted = dict.fromkeys(Priority, 0)
+        self._slotted: dict[int, Job] = {}
+        self._admitted: dict[Priority | None, int] = dict.fromkeys((*Priority, None), 0)
+        """None counts those that were held."""
         self._waiting: dict[Priority, list[tuple[int, int, Job]]] = {priority: [] for priority in Priority}
+        self._unheld: dict[Job, Sequence[Fence]] = {}
         self._arrivals = itertools.count()
         self._is_closed = False
-        self._threads = [
-            threading.Thread(target=self._serve, args=[number], name="nnsched cpu", daemon=True)
-            for number in range(threads)
-        ]
+        duties = [partial(self._reap_on_call), *(partial(self._serve, number) for number in range(threads))]
+        self._threads = [threading.Thread(target=duty, name="nnsched cpu", daemon=True) for duty in duties]
         for thread in self._threads:
             thread.start()
 
@@ -66,7 +57,7 @@ class Workers:
 
         Gives None if the pool is busy, or if the run fails or takes too long. It is then to be submitted.
         """
-        if self._running or not self._guest_lock.acquire(blocking=False):
+        if self._slotted or not self._guest_lock.acquire(blocking=False):
             return None
         try:
             frame = table.buffered_frame
@@ -74,9 +65,8 @@ class Workers:
                 frame.turns_to_skip -= 1
                 return None
             frame.copy_in(inputs)
-            self._board.fill(
-                GUEST_SLOT, frame, 0, table.has_loops and time.monotonic_ns() + _GUEST_PATIENCE_NS
-            )
+            deadline = table.has_loops and time.monotonic_ns() + _GUEST_PATIENCE_NS
+            self._board.fill(GUEST_SLOT, frame, 0, deadline)
             self._board.serve_as_guest()
             if self._board.status(GUEST_SLOT):
                 frame.turns_to_skip = _GUEST_TURNS_LOST
@@ -85,106 +75,162 @@ class Workers:
         finally:
             self._guest_lock.release()
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Job, wait_for: Sequence[Fence] = ()) -> None:
+        chores: _Chores = []
+        if wait_for:
+            job.ready = ready = all_of(wait_for)
+            job.add_callback(lambda _: ready.settle(job.error))
+            chores.append(partial(ready.add_callback, partial(self._on_ready, job)))
         with self._lock:
-            if not self._is_closed:
-                job.due = (
-                    _NO_DEADLINE + next(self._arrivals)
-                    if job.deadline is None
-                    else _nanoseconds(job.deadline)
-                )
-                failed = self._enqueue(job)
+            job.arrival = next(self._arrivals)
+            if self._is_closed:
+                chores = [partial(job.settle, BadStateError("the CPU device is closed"))]
+            elif wait_for:
+                self._unheld[job] = wait_for
+                self._hold(chores)
             else:
-                failed = [(job, BadStateError("the CPU device is closed"))]
-        _settle(failed)
+                self._enqueue(job, chores)
+        _do(chores)
 
     def promote(self, job: Job, priority: Priority) -> None:
+        chores: _Chores = []
         with self._lock:
-            job.priority, failed = priority, []
-            if job.slot is None and job.due:
-                failed = self._enqueue(job)  # Its older entry will be skipped.
-            elif job.slot is not None and self._running.get(job.slot) is job and not job.stopped_by:
-                self._board.rerank(job.slot, _rank(job))
-        _settle(failed)
+            job.priority = priority
+            if job.is_queued:
+                self._enqueue(job, chores)  # Its older entry will be skipped.
+            elif job.slot is not None and not job.stopped_by:
+                self._board.rerank(job.slot, job.rank)
+        _do(chores)
 
     def stop(self, job: Job, reason: Error | None) -> None:
         """Ends the job at once if it is waiting, and otherwise after the kernel calls under way."""
         with self._lock:
-            job.stopped_by = reason = reason or CancelledError("the run was cancelled")
-            if job.slot is not None:
-                if self._running.get(job.slot) is job:
-                    self._board.stop(job.slot)
+            job.stopped_by = job.stopped_by or reason or CancelledError("the run was cancelled")
+            self._unheld.pop(job, None)
+            if job.slot is not None and not self._board.stop(job.slot):
                 return
-        job.done.settle(reason)
+            self._open_gate(job)
+        job.settle(job.stopped_by)
 
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            jobs = [*(job for queue in self._waiting.values() for *_, job in queue), *self._running.values()]
+            queued = (job for queue in self._waiting.values() for *_, job in queue)
+            jobs = [*self._unheld, *queued, *self._slotted.values()]
         for job in jobs:
             self.stop(job, BadStateError("the CPU device was closed"))
         self._board.close()
-        for thread in self._threads:
-            if thread is not threading.current_thread():
+        self._board.wake_reaper()
+        if threading.current_thread() not in self._threads:
+            for thread in self._threads:
                 thread.join()
 
-    def _enqueue(self, job: Job) -> list[tuple[Job, Error]]:
-        heapq.heappush(self._waiting[job.priority], (job.due, next(self._arrivals), job))
-        return self._admit(job.priority)
+    def _enqueue(self, job: Job, chores: _Chores) -> None:
+        job.is_queued = True
+        heapq.heappush(self._waiting[job.priority], (job.rank, next(self._arrivals), job))
+        self._admit(job.priority, chores)
 
-    def _admit(self, priority: Priority) -> list[tuple[Job, Error]]:
-        """Starts waiting jobs while there is room, and gives those that could not start."""
-        waiting, failed = self._waiting[priority], []
+    def _admit(self, priority: Priority, chores: _Chores) -> None:
+        waiting = self._waiting[priority]
         while waiting and self._admitted[priority] < self._per_priority:
             job = heapq.heappop(waiting)[-1]
-            if job.stopped_by or job.slot is not None:
-                continue
-            try:
-                job.frame = frame = job.table.take_frame()
-            except (MemoryError, OSError) as failure:
-                failed.append((job, as_error(MemoryError(f"no room for the run's arena: {failure}"))))
-                continue
-            job.slot = slot = heapq.heappop(self._free)  # The lowest, so that threads have few to look at.
-            self._running[slot], job.admitted_as = job, priority
-            self._admitted[priority] += 1
-            frame.bind(job.arguments, job.loop_timeout)
-            self._board.fill(slot, frame, _rank(job), 0 if job.deadline is None else job.due)
-            self._board.use_slots(max(self._running) + 1)
-            self._board.launch(slot)
-        return failed
+            if job.is_queued and (slot := self._seat(job, priority, chores)):
+                self._board.launch(slot)
+
+    def _hold(self, chores: _Chores) -> None:
+        while self._unheld and self._admitted[None] < _MAX_HELD:
+            job = next(iter(self._unheld))
+            earlier, others = traced_back(self._unheld.pop(job), self._slotted)
+            if slot := self._seat(job, None, chores):
+                job.is_gated = bool(others)
+                self._board.hold(slot, earlier, job.is_gated)
+                self._board.launch(slot)
+                if others:
+                    chores.append(partial(self._watch_gate, job, others))
+
+    def _seat(self, job: Job, admitted_as: Priority | None, chores: _Chores) -> int | None:
+        """Gives the job an arena and a slot, unless it cannot or need not run."""
+        job.is_queued = False
+        if job.stopped_by:
+            return None
+        try:
+            job.frame = frame = job.table.take_frame()
+        except (MemoryError, OSError) as failure:
+            job.stopped_by = as_error(MemoryError(f"no room for the run's arena: {failure}"))
+            chores.append(partial(job.settle, job.stopped_by))
+            return None
+        job.slot = slot = heapq.heappop(self._free)  # The lowest, so that threads have few to look at.
+        self._slotted[slot], job.admitted_as = job, admitted_as
+        self._admitted[admitted_as] += 1
+        frame.bind(job.arguments, job.loop_timeout)
+        self._board.fill(slot, frame, job.rank, job.deadline_ns)
+        self._board.use_slots(max(self._slotted) + 1)
+        return slot
+
+    def _watch_gate(self, job: Job, fences: Sequence[Fence]) -> None:
+        def arrive(gate: Fence) -> None:
+            if gate.error is None:
+                with self._lock:
+                    self._open_gate(job)
+
+        (gate := all_of(fences)).add_callback(arrive)
+        job.add_callback(lambda _: gate.settle(job.error))
+
+    def _open_gate(self, job: Job) -> None:
+        if job.is_gated and job.slot is not None:
+            job.is_gated = False
+            self._board.release(job.slot)
+
+    def _on_ready(self, job: Job, ready: Fence) -> None:
+        chores: _Chores = []
+        if ready.error is not None:
+            self.stop(job, ready.error)
+        with self._lock:
+            if self._unheld.pop(job, None):
+                self._enqueue(job, chores)
+        _do(chores)
 
     def _serve(self, worker: int) -> None:
         while (slot := self._board.serve(worker)) is not None:
-            self._retire(slot)
+            self._reap(slot)
 
-    def _retire(self, slot: int) -> None:
-        status = self._board.status(slot)
+    def _reap_on_call(self) -> None:
+        while self._slotted or not self._is_closed:
+            self._board.await_ended()
+            self._reap()
+
+    def _reap(self, *own: int) -> None:
+        """Retires the jobs that workers have left behind, and the one that this thread ended."""
+        chores: _Chores = []
         with self._lock:
-            job = self._running.pop(slot)
-            assert job.frame
-            job.table.give_back(job.frame)
-            heapq.heappush(self._free, slot)
-            self._admitted[job.admitted_as] -= 1
-            failed = self._admit(job.admitted_as)
-        _settle(failed)
-        stopped = status == STOPPED
-        job.done.settle(job.stopped_by if stopped else _failure(job.table, status, job.loop_timeout))
+            for slot in (*filter(self._board.has_ended, self._slotted), *own):
+                self._retire(slot, chores)
+            if self._is_closed and not self._slotted:
+                self._board.wake_reaper()
+        _do(chores)
+
+    def _retire(self, slot: int, chores: _Chores) -> None:
+        job, status = self._slotted.pop(slot), self._board.status(slot)
+        job.slot, job.started = None, None if status == ABANDONED else self._board.started(slot)
+        job.table.give_back(job.frame)
+        heapq.heappush(self._free, slot)
+        self._admitted[job.admitted_as] -= 1
+        if job.admitted_as is None:
+            self._hold(chores)
+        else:
+            self._admit(job.admitted_as, chores)
+        if job.stopped_by or job.ready is None:
+            chores.append(partial(job.settle, job.stopped_by or job.failure(status)))
+        else:
+            chores.append(partial(job.ready.add_callback, partial(self._conclude, job, status)))
+
+    def _conclude(self, job: Job, status: int, ready: Fence) -> None:
+        if ready.error is None and status == ABANDONED:  # What it followed failed here, and ran elsewhere.
+            self.submit(job)
+        else:
+            job.settle(ready.error or job.failure(status))
 
 
-def _settle(failed: Sequence[tuple[Job, Error]]) -> None:
-    for job, error in failed:
-        job.done.settle(error)
-
-
-def _rank(job: Job) -> int:
-    return (Priority.HIGH - job.priority) // 10 << 61 | job.due
-
-
-def _nanoseconds(deadline: float) -> int:
-    return int(min(max(deadline * 1e9, 1), _NO_DEADLINE // 2))
-
-
-def _failure(table: Table, status: int, loop_timeout: float) -> Error | None:
-    if status == LATE:
-        return DeadlineError("the run missed its deadline")
-    return table.failures[status](loop_timeout) if status else None
+def _do(chores: _Chores) -> None:
+    for chore in chores:
+        chore()

@@ -3,6 +3,7 @@
 A table is a list of commands. A command is a range of tasks that may run in any order, and a task is
 a list of kernel calls. A job is one run of a table. No thread waits at the end of a command: the one
 that finishes its last task offers the next command's, and the others take whatever is most urgent.
+Likewise the thread that ends a job offers those that were waiting for it.
 """
 
 from collections.abc import Callable
@@ -40,27 +41,36 @@ FUNCTION, CALL_BYTES, CALL_HEADER = range(3)
 TICKET, UNFINISHED = 0, 8
 """The ticket holds both ends of the range of tasks that nobody has taken."""
 CURSOR, ENDED, STATUS, RANK, DEADLINE, COMMANDS, COMMAND_COUNT, TASKS, BASES, SCRATCH_BYTES = range(16, 26)
-JOB_WORDS = 32
-STOPPED, LATE = -1, -2
+STARTED, PASSED_OVER, SUCCESSORS, WAITING, LINKS = range(26, 31)
+"""It is offered when WAITING falls to zero. A link is a job to follow, then the next in that one's list."""
+MAX_LINKS, JOB_WORDS = 4, 40
+STOPPED, LATE, ABANDONED = -1, -2, -3
 """A status is 0, one of these, or the address of the call that failed."""
+_CLOSED = 1
+"""Stands in for the successors of a job that has ended."""
 
 # A worker, in words.
 ASLEEP, SEMAPHORE, WORKER_WORDS = 0, 8, 16
 
 # A pool, in words. Its jobs follow. The first is a guest's: a thread that stands in for worker 0.
-JOBS_IN_USE, CLOSING, WORKERS, WORKER_COUNT, POOL_WORDS = 0, 1, 2, 3, 16
+JOBS_IN_USE, CLOSING, WORKERS, WORKER_COUNT, REAPER, POOL_WORDS = 0, 1, 2, 3, 8, 16
+"""REAPER is a semaphore, posted for each job that ends while its worker has more to do."""
 
 _PATIENCE = 1_000_000
 """Nanoseconds for which an idle thread looks for work before it sleeps."""
 _POLLS = 32
 """After so many it offers its core, in case the thread that it waits for is queued behind it."""
+_LONGEST_WAIT = 20_000_000
+"""Nanoseconds after which a job that is being passed over gets one task."""
 GUEST = -1
+LAUNCH, RELEASE, STOP = range(3)
 
 
 class Shift(NamedTuple):
     pool: int
     number: int
-    """Of the job to launch, or of the worker that serves, or GUEST."""
+    """Of the job to steer, or of the worker that serves, or GUEST."""
+    action: int = LAUNCH
 
 
 @subroutine
@@ -78,15 +88,27 @@ def _wake(pool: int, job: int, wanted: int) -> None:
 
 
 @subroutine
+def _pass_over(job: int) -> bool:
+    """Says whether that has gone on for too long."""
+    since = int64_at(job, PASSED_OVER)
+    if since == 0:
+        set_int64(job, PASSED_OVER, now())
+    return bool(since and now() - since > _LONGEST_WAIT)
+
+
+@subroutine
 def _most_urgent(pool: int, number: int) -> int:
     """Of the jobs that this thread may work on and that have a task to take, the lowest in rank; or 0."""
-    best = 0
+    best, starving = 0, 0
     for slot in range(int(number == 0), 1 if number == GUEST else atomic_load(pool + 8 * JOBS_IN_USE)):
         job = _job(pool, slot)
         ticket = atomic_load(job + 8 * TICKET)
-        if ticket & 0xFFFFFFFF < ticket >> 32 and (best == 0 or int64_at(job, RANK) < int64_at(best, RANK)):
-            best = job
-    return best
+        if ticket & 0xFFFFFFFF < ticket >> 32:
+            if best == 0 or int64_at(job, RANK) < int64_at(best, RANK):
+                best, job = job, best
+            if job and _pass_over(job):
+                starving = job
+    return starving or best
 
 
 @subroutine
@@ -106,6 +128,10 @@ def _perform(job: int, task: int, worker: int) -> None:
     bases = int64_at(job, BASES)
     scratch = int64_at(bases, SCRATCH >> BUFFER_SHIFT) + worker * int64_at(job, SCRATCH_BYTES)
     call, end = int64_at(int64_at(job, TASKS), task), int64_at(int64_at(job, TASKS), task + 1)
+    if int64_at(job, STARTED) == 0:
+        set_int64(job, STARTED, now())
+    if int64_at(job, PASSED_OVER):
+        set_int64(job, PASSED_OVER, 0)
     if int64_at(job, DEADLINE) and now() > int64_at(job, DEADLINE):
         compare_and_swap(job + 8 * STATUS, 0, LATE)
     while call < end and atomic_load(job + 8 * STATUS) == 0:
@@ -150,26 +176,69 @@ def _contribute(pool: int, job: int, worker: int) -> bool:
     return ended
 
 
-@Kernel
-def launch() -> Callable[[Shift], None]:
-    """Offers a job that has been filled in."""
+@subroutine
+def _release(pool: int, job: int, failed: bool) -> None:
+    """One of the things that the job waits for has ended."""
+    if failed:
+        compare_and_swap(job + 8 * STATUS, 0, ABANDONED)
+    if fetch_add(job + 8 * WAITING, -1) == 1:
+        _wake(pool, job, _offer(job, 0))
 
-    def run(p: Shift) -> None:
-        _wake(p.pool, _job(p.pool, p.number), _offer(_job(p.pool, p.number), 0))
+
+@subroutine
+def _follow(pool: int, job: int, link: int) -> None:
+    earlier = int64_at(link, 0)
+    set_int64(link, 0, job)
+    while True:
+        head = atomic_load(earlier + 8 * SUCCESSORS)
+        set_int64(link, 1, head)
+        if head == _CLOSED or compare_and_swap(earlier + 8 * SUCCESSORS, head, link):
+            break
+    if head == _CLOSED:
+        _release(pool, job, atomic_load(earlier + 8 * STATUS) != 0)
+
+
+@subroutine
+def _release_successors(pool: int, job: int) -> None:
+    link = atomic_load(job + 8 * SUCCESSORS)
+    while not compare_and_swap(job + 8 * SUCCESSORS, link, _CLOSED):
+        link = atomic_load(job + 8 * SUCCESSORS)
+    while link:
+        successor, link = int64_at(link, 0), int64_at(link, 1)
+        _release(pool, successor, atomic_load(job + 8 * STATUS) != 0)
+
+
+@Kernel
+def steer() -> Callable[[Shift], int]:
+    """Launches a job that has been filled in, releases it once, or stops it. Gives how much it waits for."""
+
+    def run(p: Shift) -> int:
+        job = _job(p.pool, p.number)
+        if p.action == STOP:
+            atomic_store(job + 8 * STATUS, STOPPED)
+            set_int64(job, RANK, 0)  # Nothing may delay its end.
+        else:
+            for link in range(job + 8 * LINKS, job + 8 * (LINKS + 2 * MAX_LINKS), 16):
+                if p.action == LAUNCH and int64_at(link, 0):
+                    _follow(p.pool, job, link)
+            _release(p.pool, job, False)
+        return int(atomic_load(job + 8 * WAITING))
 
     return run
 
 
 @Kernel
 def serve() -> Callable[[Shift], int]:
-    """A worker returns each job that it ends, and 0 when the pool closes. A guest sees its job through."""
+    """A worker returns a job that it ends if it has nothing else to do, and 0 when the pool closes.
+
+    A guest sees its job through.
+    """
 
     def run(p: Shift) -> int:
         mode, guests = flush_denormals(), _job(p.pool, 0)
         worker = 0 if p.number == GUEST else p.number
         own = int64_at(p.pool, WORKERS) + 8 * WORKER_WORDS * worker
         if p.number == GUEST:
-            set_int64(guests, ENDED, 0)
             _wake(p.pool, guests, _offer(guests, 0) - 1)
         ended, polls, idle_since, announced = 0, 0, 0, False
         while ended == 0:
@@ -182,6 +251,11 @@ def serve() -> Callable[[Shift], int]:
                     continue
                 if job == guests:
                     atomic_store(guests + 8 * ENDED, 1)
+                    continue
+                _release_successors(p.pool, job)
+                if _most_urgent(p.pool, p.number):  # Going back to Python could cost 5 ms, for the GIL.
+                    atomic_store(job + 8 * ENDED, 1)
+                    sem_post(p.pool + 8 * REAPER)
                 else:
                     ended = job
             elif atomic_load(guests + 8 * ENDED if p.number == GUEST else p.pool + 8 * CLOSING):

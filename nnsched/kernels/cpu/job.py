@@ -1,0 +1,78 @@
+"""One run of a table, and what it has to wait for."""
+
+from collections.abc import Mapping, Sequence
+
+from nnsched.core.errors import DeadlineError, Error
+from nnsched.core.fence import Fence
+from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, Priority
+from nnsched.graph.types import Array
+from nnsched.kernels.cpu.native.scheduler import LATE, MAX_LINKS
+from nnsched.kernels.cpu.table import Frame, Table
+
+_NO_DEADLINE = 1 << 60
+_MAX_HINTS = 64
+
+
+class Job(Fence):
+    """Signals when the run has ended. `arguments` are the table's inputs, then its outputs."""
+
+    # Most jobs leave most of these as they are.
+    ready: Fence | None = None
+    """Signals when all that the job was to wait for has."""
+    is_gated = False
+    """Whether it is held in a slot until Python releases it."""
+    is_queued = False
+    admitted_as: Priority | None = None
+    slot: int | None = None
+    frame: Frame
+    stopped_by: Error | None = None
+    started: float | None = None
+
+    def __init__(
+        self,
+        table: Table,
+        arguments: Sequence[Array],
+        priority: Priority = Priority.MEDIUM,
+        deadline: float | None = None,
+        loop_timeout: float = DEFAULT_LOOP_TIMEOUT,
+    ) -> None:
+        super().__init__()
+        self.table, self.arguments, self.priority = table, arguments, priority
+        self.deadline, self.loop_timeout = deadline, loop_timeout
+        self.deadline_ns = 0 if deadline is None else int(min(max(deadline * 1e9, 1), _NO_DEADLINE // 2))
+        self.arrival = 0
+
+    @property
+    def rank(self) -> int:
+        """The lowest goes first: by priority, then by deadline, and without one by arrival."""
+        return (Priority.HIGH - self.priority) // 10 << 61 | (self.deadline_ns or _NO_DEADLINE + self.arrival)
+
+    def failure(self, status: int) -> Error | None:
+        if status == LATE:
+            return DeadlineError("the run missed its deadline")
+        return self.table.failures[status](self.loop_timeout) if status else None
+
+
+def traced_back(fences: Sequence[Fence], slotted: Mapping[int, Job]) -> tuple[list[int], list[Fence]]:
+    """The slots of the jobs that these fences follow, and the fences that do not follow such jobs alone."""
+    slots: set[int] = set()
+    others = []
+    for fence in fences:
+        found = _slots_behind(fence, slotted)
+        if found is not None and len(slots | found) <= MAX_LINKS:
+            slots |= found
+        else:
+            others.append(fence)
+    return list(slots), others
+
+
+def _slots_behind(first: Fence, slotted: Mapping[int, Job]) -> set[int] | None:
+    slots, pending = set(), [first]
+    for fence in pending:
+        if isinstance(fence, Job) and fence.slot is not None and slotted.get(fence.slot) is fence:
+            slots.add(fence.slot)
+        elif (hints := fence.follows) is not None and len(pending) < _MAX_HINTS:
+            pending += hints
+        elif not fence.done() or fence._error:  # Reading `error` would count as having seen it.
+            return None
+    return slots
