@@ -1,8 +1,5 @@
 """Makes a whole device of a blocking function: a queue, a thread, fences and cancellation."""
 
-import heapq
-import itertools
-import math
 import threading
 import time
 from abc import abstractmethod
@@ -10,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from nnsched.core.backlog import Backlog
 from nnsched.core.errors import BadStateError, Error, as_error
 from nnsched.core.fence import Fence, all_of
 from nnsched.devices.interface import Device, PreparedStep, Request
@@ -23,13 +21,12 @@ class _Work:
 
 
 class WorkQueue:
-    """Threads that take requests by priority, then deadline, then arrival. They start when needed."""
+    """Threads that take requests in a `Backlog`'s order. They start when needed."""
 
     def __init__(self, name: str, threads: int = 1) -> None:
         self._name, self._limit = name, threads
         self._changed = threading.Condition()
-        self._ready: list[tuple[int, float, int, _Work]] = []
-        self._arrivals = itertools.count()
+        self._ready = Backlog[_Work]()
         self._threads: list[threading.Thread] = []
         self._idle = self._users = 0
 
@@ -44,9 +41,9 @@ class WorkQueue:
             if self._users:
                 return
             threads, self._threads = self._threads, []
-            abandoned, self._ready = self._ready, []
+            abandoned = [self._ready.pop(0) for _ in range(len(self._ready))]
             self._changed.notify_all()
-        for *_, work in abandoned:
+        for work in abandoned:
             self._drop(work, BadStateError(f"device {self._name} was closed"))
         for thread in threads:
             if thread is not threading.current_thread():
@@ -74,6 +71,7 @@ class WorkQueue:
         """Whoever claims the work first, a thread or a cancellation, is the one to end it."""
         with self._changed:
             execute, work.execute, work.request.on_promotion = work.execute, None, None
+            self._ready.discard(work)
         return execute
 
     def _drop(self, work: _Work, reason: Error | None) -> None:
@@ -82,14 +80,12 @@ class WorkQueue:
 
     def _enqueue(self, work: _Work) -> None:
         request = work.request
-        deadline = math.inf if request.deadline is None else request.deadline
         with self._changed:
             if work.execute is None:
                 return
             if self._users:
-                # A promoted request gains a second entry. Whichever comes up later finds the work claimed.
                 request.on_promotion = partial(self._enqueue, work)
-                heapq.heappush(self._ready, (-request.priority, deadline, next(self._arrivals), work))
+                self._ready.add(work, request.priority, request.deadline)
                 self._changed.notify()
                 if self._idle < len(self._ready) and len(self._threads) < self._limit:
                     thread = threading.Thread(target=self._serve, name=f"nnsched {self._name}", daemon=True)
@@ -103,7 +99,7 @@ class WorkQueue:
             self._idle += 1
             self._changed.wait_for(lambda: self._ready or threading.current_thread() not in self._threads)
             self._idle -= 1
-            return heapq.heappop(self._ready)[-1] if threading.current_thread() in self._threads else None
+            return self._ready.pop(time.monotonic()) if threading.current_thread() in self._threads else None
 
     def _serve(self) -> None:
         while self._perform(self._next()):
