@@ -12,6 +12,7 @@ from nnsched.core.errors import CancelledError, DeadlineError, Error, ResultCode
 from nnsched.core.fence import Fence
 from nnsched.core.levels import FeatureLevel
 from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, ExecutionPreference, Priority
+from nnsched.devices.work import Rates, nominal_rates
 from nnsched.graph.graph import Graph, Origin
 from nnsched.graph.types import Array, Kind
 from nnsched.memory.blocks import Strategy
@@ -58,6 +59,8 @@ class Costs:
     """A WHILE, apart from its condition and body."""
     launch_seconds: float = 0.0
     transfer_seconds_per_byte: float = 0.0
+    rates: Rates = field(default_factory=nominal_rates, repr=False)
+    """The speed of the CPU to which the figures are relative. Calibration fits it to the device."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,17 +1,16 @@
 """Android's placement: each operation goes to the device that claims the best figure for its type."""
 
-import math
 from collections.abc import Iterable
 
 from nnsched.core.policy import ExecutionPreference
-from nnsched.devices.interface import Device, Performance
+from nnsched.devices.interface import Device
+from nnsched.devices.prediction import UNLISTED, performance_of
 from nnsched.graph.graph import Graph, Operation
 from nnsched.graph.types import Kind
-from nnsched.plan.bodies import bodies_of
+from nnsched.model.delegate import forms_of
+from nnsched.plan.bodies import all_graphs, bodies_of
 from nnsched.plan.plan import Choice, Choices, Rejection
 from nnsched.plan.support import Survey, unplaceable
-
-_UNLISTED = Performance(math.inf, math.inf)
 
 
 def cpu_among(devices: Iterable[Device]) -> Device | None:
@@ -21,20 +20,31 @@ def cpu_among(devices: Iterable[Device]) -> Device | None:
 
 def claim(graph: Graph, operation: Operation, device: Device, preference: ExecutionPreference) -> float:
     """The device's figure for the operation alone, relative to the CPU's."""
-    costs = device.costs
-    if operation.subgraphs:
-        performance = costs.branch if operation.kind == "IF" else costs.loop
-    else:
-        kind = graph.tensors[(*operation.reads, *operation.outputs)[0]].type.kind
-        relaxed = graph.relaxed and kind is Kind.FLOAT32
-        performance = costs.relaxed if relaxed else costs.by_kind.get(kind, _UNLISTED)
+    performance = performance_of(graph, operation, device.costs)
+    if _is_signed(graph, operation) and forms_of(graph, operation, device.feature_level):
+        performance = device.costs.by_kind.get(Kind.QUINT8, UNLISTED)
     return performance.power if preference is ExecutionPreference.LOW_POWER else performance.time
+
+
+def _is_signed(graph: Graph, operation: Operation) -> bool:
+    return Kind.QINT8 in (type_.kind for type_ in graph.types(operation.reads[:1]))
 
 
 def _figure(graph: Graph, operation: Operation, device: Device, preference: ExecutionPreference) -> float:
     bodies = bodies_of(operation)
     inner = sum(_figure(body, each, device, preference) for body in bodies for each in body.operations)
     return claim(graph, operation, device, preference) + (inner / 2 if operation.kind == "IF" else inner)
+
+
+def contenders(main: Graph, survey: Survey, preference: ExecutionPreference) -> list[Device]:
+    """The CPU, and the devices that win an operation in some order of the list."""
+    found = {cpu_among(survey)}
+    for graph in all_graphs(main):
+        for operation in graph.operations:
+            able = (device for device, answers in survey.items() if answers[operation] is None)
+            figures = {device: _figure(graph, operation, device, preference) for device in able}
+            found.update(device for device, figure in figures.items() if figure == min(figures.values()))
+    return [device for device in survey if device in found]
 
 
 def place_as_android(graph: Graph, survey: Survey, preference: ExecutionPreference) -> Choices:

@@ -1,19 +1,33 @@
-"""The placement that minimises predicted time, launches and transfers included."""
+"""The placement that minimises predicted finish time, energy or the busiest device's time."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from nnsched.core.errors import BadDataError
 from nnsched.core.levels import FeatureLevel
+from nnsched.core.policy import ExecutionPreference
 from nnsched.devices.interface import Device
 from nnsched.graph.graph import Graph, Operation
-from nnsched.plan.bodies import bodies_of
+from nnsched.plan.android import contenders, place_as_android
+from nnsched.plan.bodies import all_graphs, bodies_of
+from nnsched.plan.order import Group, group, varied_orders
 from nnsched.plan.plan import Choice, Choices, Rejection
+from nnsched.plan.prices import Price, Prices
+from nnsched.plan.search import Bid, Place, search
+from nnsched.plan.steps import Schedule, in_queue_order
 from nnsched.plan.support import Survey, unplaceable
-from nnsched.plan.timing import Timing, bytes_of
+from nnsched.plan.timing import forecast, interpreted
 
-_Options = Mapping[Device | None, float]
-"""The seconds that one operation takes in each place where it can run."""
+_EFFORT = 400
+"""Operations visited over all the orders that are tried. A graph of more than half that gets two orders."""
+_WIDEST = 8
+_DEVICE_ORDERS = 24
+_GOALS = {
+    ExecutionPreference.FAST_SINGLE_ANSWER: "finish sooner",
+    ExecutionPreference.LOW_POWER: "use less energy",
+    ExecutionPreference.SUSTAINED_SPEED: "sustain a higher rate",
+}
 
 
 def in_canonical_order(devices: Sequence[Device]) -> list[Device]:
@@ -21,119 +35,160 @@ def in_canonical_order(devices: Sequence[Device]) -> list[Device]:
     return sorted(devices, key=lambda device: (device.name != "cpu", device.name, repr(device.costs)))
 
 
-def place_by_cost(graph: Graph, survey: Survey, timing: Timing) -> Choices:
-    """The best of: each device alone, the cheapest path through the operations, and each at its fastest."""
-    devices = in_canonical_order(list(survey))
-    refusals, options, inner = {}, {}, {}
+def place_by_cost(
+    graph: Graph, survey: Survey, prices: Prices, preference: ExecutionPreference
+) -> tuple[Schedule, Choices]:
+    """The best of what the search finds, each device alone, and what Android would do."""
+    survey = {device: _with_refusals(graph, device, survey) for device in in_canonical_order(list(survey))}
+    candidates = [*_candidates(graph, survey, prices, preference), *_androids(graph, survey, preference)]
+    schedule = _best(graph, candidates, prices, preference)
+    return schedule, dict(_explained(graph, schedule, survey, prices, preference))
+
+
+def _with_refusals(main: Graph, device: Device, survey: Survey) -> Mapping[Operation, str | None]:
+    if device.feature_level >= FeatureLevel.HIDL_1_2:
+        return survey[device]
+    unsized = f"an output of unknown size needs feature level 29, and the device has {device.feature_level:d}"
+    return {
+        operation: survey[device][operation] or (None if sized else unsized)
+        for graph in all_graphs(main)
+        for operation in graph.operations
+        for sized in [all(type_.is_static for type_ in graph.types(operation.outputs))]
+    }
+
+
+def _best(
+    graph: Graph, options: Sequence[Schedule], prices: Prices, preference: ExecutionPreference
+) -> Schedule:
+    def merit(schedule: Schedule) -> tuple[float, ...]:
+        run = forecast(graph, schedule, prices)
+        return _rounded(run.cost(preference)), _rounded(run.seconds), len(schedule[graph])
+
+    distinct = list({tuple(map(tuple, each.values())): each for each in options}.values())
+    return distinct[0] if len(distinct) == 1 else min(distinct, key=merit)
+
+
+def _rounded(cost: float) -> float:
+    """The order of a sum must not decide between plans."""
+    return float(f"{cost:.12g}")
+
+
+def _candidates(
+    graph: Graph, survey: Survey, prices: Prices, preference: ExecutionPreference
+) -> list[Schedule]:
+    bodies: dict[Graph, Sequence[Group]] = {}
+    interpreter = {}
     for operation in graph.operations:
-        refusals[operation] = {
-            device: _refusal(graph, operation, device, survey[device][operation]) for device in devices
-        }
-        able = (device for device, refusal in refusals[operation].items() if refusal is None)
-        seconds: dict[Device | None, float] = {each: timing.compute(graph, operation, each) for each in able}
+        taken = any(answers[operation] is None for answers in survey.values())
         if operation.subgraphs:
             try:
-                inner[operation] = _place_bodies(operation, survey, timing)
-                seconds[None] = timing.interpret(operation, homes_of(inner[operation]))
+                for body in bodies_of(operation):
+                    bodies |= _best(body, _candidates(body, survey, prices, preference), prices, preference)
+                cost = interpreted(operation, bodies, prices).cost(preference)
+                interpreter[operation] = Bid(cost, cost, None)
             except BadDataError:
-                if not seconds:  # Otherwise a device takes whole what none takes in parts.
+                if not taken:  # Otherwise a device takes whole what none takes in parts.
                     raise
-        if not seconds:
-            raise unplaceable(operation, refusals[operation])
-        options[operation] = seconds
-    candidates: list[Sequence[Device | None]] = [
-        *([device] * len(options) for device in devices if all(device in each for each in options.values())),
-        _cheapest_path(graph, list(options.values())),
-        [min(each, key=each.__getitem__) for each in options.values()],
-    ]
-    within = {operation: home for each in inner.values() for operation, home in homes_of(each).items()}
-    distinct = list(dict.fromkeys(tuple(each) for each in candidates))
-    best = distinct[0]
-    if len(distinct) > 1:
-        best = min(
-            distinct, key=lambda each: timing.finish(graph, within | dict(zip(options, each, strict=True)))
-        )
-    choices: dict[Operation, Choice] = {}
-    for operation, home in zip(graph.operations, best, strict=True):
-        choices[operation] = _explained(home, options[operation], refusals[operation])
-        if home is None:
-            choices.update(inner[operation])
-    return choices
+        elif not taken:
+            raise unplaceable(operation, {device: answers[operation] for device, answers in survey.items()})
+    if not graph.operations:
+        return [{graph: []}]
+    places: dict[Device | None, Place] = {None: Place(0, 0, interpreter, joins=False)} if interpreter else {}
+    for device, answers in survey.items():
+        if able := [operation for operation in graph.operations if answers[operation] is None]:
+            places[device] = _place(graph, device, able, prices, preference)
+    return [{**bodies, graph: groups} for groups in _groupings(graph, places, preference)]
 
 
-def homes_of(choices: Choices) -> dict[Operation, Device | None]:
-    return {operation: choice.device for operation, choice in choices.items()}
+def _place(
+    graph: Graph, device: Device, able: Iterable[Operation], prices: Prices, preference: ExecutionPreference
+) -> Place:
+    costs, quotes, bids = prices.costs(device), prices.quotes(graph, device), {}
+    for operation in able:
+        alone, host, fused = quotes[operation]
+        bids[operation] = Bid(_figure(alone, preference), _figure(fused, preference), host)
+    return Place(costs.launch_seconds, costs.transfer_seconds_per_byte, bids)
 
 
-def _place_bodies(operation: Operation, survey: Survey, timing: Timing) -> Choices:
-    placed = (place_by_cost(body, survey, timing) for body in bodies_of(operation))
-    return {inner: choice for each in placed for inner, choice in each.items()}
+def _figure(price: Price, preference: ExecutionPreference) -> float:
+    return price.energy if preference is ExecutionPreference.LOW_POWER else price.seconds
 
 
-def _refusal(graph: Graph, operation: Operation, device: Device, answer: str | None) -> str | None:
-    sized = all(type_.is_static for type_ in graph.types(operation.outputs))
-    if answer is None and not sized and device.feature_level < FeatureLevel.HIDL_1_2:
-        return (
-            f"an output of unknown size needs feature level 29, and the device has {device.feature_level:d}"
-        )
-    return answer
+def _groupings(
+    graph: Graph, places: Mapping[Device | None, Place], preference: ExecutionPreference
+) -> Iterator[Sequence[Group]]:
+    homes, count = list(places), len(graph.operations)
+    whole = [home for home in homes if home and len(places[home].bids) == count]
+    yield from ([(home, graph.operations)] for home in whole)
+    if homes == whole[:1]:
+        return
+    orders = varied_orders(graph, max(2, _EFFORT // count))
+    width = min(max(1, 2 * _EFFORT // (count * len(orders))), _WIDEST)
+    for order in orders:
+        for steps in search(graph, order, list(places.values()), preference, width):
+            yield [(homes[number], tuple(operations)) for number, operations in steps]
+            # Another order may bring together steps that this one keeps apart.
+            placed = {operation: homes[number] for number, operations in steps for operation in operations}
+            yield group(graph, placed, [home for home in homes if home])
 
 
-def _cheapest_path(graph: Graph, options: Sequence[_Options]) -> list[Device | None]:
-    """Takes the operations as a chain, in which a change of device costs a launch and moves what is live."""
-    live = _live_bytes(graph)
-    totals: dict[Device | None, float] = {None: 0.0}
-    came_from: list[dict[Device | None, Device | None]] = []
-    for seconds, moved in zip(options, live, strict=False):
-        arrivals = {
-            home: {last: total + _handover(last, home, moved) for last, total in totals.items()}
-            for home in seconds
-        }
-        came_from.append({home: min(each, key=each.__getitem__) for home, each in arrivals.items()})
-        totals = {home: min(each.values()) + seconds[home] for home, each in arrivals.items()}
-    path = [min(totals, key=lambda last: totals[last] + _handover(last, None, live[-1]))]
-    for previous in reversed(came_from):
-        path.append(previous[path[-1]])
-    return path[-2::-1] if came_from else []
+def _androids(graph: Graph, survey: Survey, preference: ExecutionPreference) -> Iterator[Schedule]:
+    """Android's plan depends on the order of the list, so this tries the orders of the devices that count."""
+    if len(survey) == 1 and not any(operation.subgraphs for operation in graph.operations):
+        return
+    for devices in itertools.islice(
+        itertools.permutations(contenders(graph, survey, preference)), _DEVICE_ORDERS
+    ):
+        with suppress(BadDataError):
+            choices = place_as_android(graph, {device: survey[device] for device in devices}, preference)
+            yield in_queue_order(graph, choices, devices)
 
 
-def _handover(source: Device | None, target: Device | None, moved: int) -> float:
-    if source is target:
-        return 0.0
-    per_byte = sum(device.costs.transfer_seconds_per_byte for device in (source, target) if device)
-    return moved * per_byte + (target.costs.launch_seconds if target else 0.0)
+def _explained(
+    graph: Graph, schedule: Schedule, survey: Survey, prices: Prices, preference: ExecutionPreference
+) -> Iterator[tuple[Operation, Choice]]:
+    for home, operations in schedule[graph]:
+        for operation in operations:
+            refusals = {device: answers[operation] for device, answers in survey.items()}
+            figures: dict[Device | None, float] = {
+                device: _figure(prices.quotes(graph, device)[operation].fused, preference)
+                for device, refusal in refusals.items()
+                if refusal is None
+            }
+            if home is None:
+                figures[None] = interpreted(operation, schedule, prices).cost(preference)
+                for body in bodies_of(operation):
+                    yield from _explained(body, schedule, survey, prices, preference)
+            yield operation, _choice(home, figures, refusals, preference)
 
 
-def _live_bytes(graph: Graph) -> list[int]:
-    """Before each operation, and after the last."""
-    end = len(graph.operations)
-    born = dict.fromkeys(graph.inputs, 0)
-    born |= {index: at + 1 for at, operation in enumerate(graph.operations) for index in operation.outputs}
-    last_read = {index: at for at, operation in enumerate(graph.operations) for index in operation.reads}
-    last_read |= dict.fromkeys(graph.outputs, end)
-    changes = [0] * (end + 2)
-    for index in born.keys() & last_read.keys():
-        size = bytes_of(graph.tensors[index].type)
-        changes[born[index]] += size
-        changes[last_read[index] + 1] -= size
-    return list(itertools.accumulate(changes[:-1]))
+def _choice(
+    home: Device | None,
+    figures: Mapping[Device | None, float],
+    refusals: Mapping[Device, str | None],
+    preference: ExecutionPreference,
+) -> Choice:
+    frugal = preference is ExecutionPreference.LOW_POWER
 
-
-def _explained(home: Device | None, seconds: _Options, refusals: Mapping[Device, str | None]) -> Choice:
     def rejection(device: Device) -> Rejection:
         if (refusal := refusals[device]) is not None:
             return Rejection(device, True, refusal)
-        times = f"{seconds[device] * 1e6:.3g} µs, against {seconds[home] * 1e6:.3g} µs"
-        if seconds[device] < seconds[home]:
-            return Rejection(device, False, f"it would take {times}, but launches and transfers cost more")
-        return Rejection(device, False, f"it would take {times}")
+        theirs, ours = (_microseconds(figures[each]) for each in (device, home))
+        reason = f"it would take {'the energy of the CPU for ' * frugal}{theirs}, against {ours}"
+        if figures[device] < figures[home]:
+            reason += ", but launches and transfers cost more" + " or it has other work" * (not frugal)
+        return Rejection(device, False, reason)
 
     if home is None:
         reason = "the runtime interprets it, so that its bodies can be placed"
-    elif len(seconds) == 1:
+    elif len(figures) == 1:
         reason = "no other device takes it"
-    elif seconds[home] == min(seconds.values()):
-        reason = "it is predicted to be fastest there"
+    elif figures[home] == min(figures.values()):
+        reason = f"it is predicted to {'use least energy' if frugal else 'be fastest'} there"
     else:
-        reason = "the whole model is predicted to finish sooner with it there"
+        reason = f"the whole model is predicted to {_GOALS[preference]} with it there"
     return Choice(home, reason, tuple(rejection(device) for device in refusals if device is not home))
+
+
+def _microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:,.{0 if seconds > 1e-4 else 1}f} µs"

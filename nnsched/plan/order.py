@@ -1,5 +1,6 @@
-"""The orders in which Android visits operations. They decide where one step ends and the next begins."""
+"""Orders in which to visit operations. They decide where one step can end and the next begin."""
 
+import random
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -57,3 +58,20 @@ def group(graph: Graph, homes: Mapping[Operation, Device | None], devices: Seque
                 queues[homes[operation]].append(operation)
         groups += [(home, tuple(taken))] if home else [(None, (operation,)) for operation in taken]
     return groups
+
+
+def varied_orders(graph: Graph, attempts: int) -> list[tuple[Operation, ...]]:
+    """The model's own order and up to so many in all, the same each time. Most keep each branch together."""
+    rng, orders = random.Random(0), [graph.operations]
+    for attempt in range(1, attempts):
+        readiness, order = _Readiness(graph.operations), []
+        ready, choice = rng.sample(readiness.at_start, len(readiness.at_start)), False
+        while ready:
+            choice |= len(ready) > 1
+            order.append(ready.pop(-1 if attempt % 3 else rng.randrange(len(ready))))
+            unblocked = list(readiness.unblocked_by(order[-1]))
+            ready += rng.sample(unblocked, len(unblocked))
+        if not choice:
+            break
+        orders.append(tuple(order))
+    return list(dict.fromkeys(orders))

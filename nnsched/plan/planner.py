@@ -1,32 +1,42 @@
 """Puts the passes together. A plan is drafted before its steps are prepared, and completed after."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nnsched.core.policy import ExecutionPreference
-from nnsched.devices.interface import PreparedStep
+from nnsched.devices.interface import Costs, Device, PreparedStep
 from nnsched.graph.graph import Graph
 from nnsched.memory.preference import device_preference
 from nnsched.plan.android import place_as_android
-from nnsched.plan.cost import homes_of, in_canonical_order, place_by_cost
+from nnsched.plan.cost import place_by_cost
+from nnsched.plan.delegation import partition_warnings, with_forms
 from nnsched.plan.plan import Placement, Plan, Step
+from nnsched.plan.prices import Prices
 from nnsched.plan.roles import with_boundaries
-from nnsched.plan.steps import partition
+from nnsched.plan.steps import in_queue_order, partition
 from nnsched.plan.support import Survey
-from nnsched.plan.timing import Timing
+from nnsched.plan.timing import forecast, with_predictions
 
 
-def draft(graph: Graph, survey: Survey, placement: Placement, preference: ExecutionPreference) -> Plan:
+def draft(
+    graph: Graph,
+    survey: Survey,
+    placement: Placement,
+    preference: ExecutionPreference,
+    measured: Mapping[Device, Costs] | None = None,
+) -> Plan:
     """All but what only a prepared step can tell. The graph comes from `with_own_bodies`."""
-    devices = list(survey) if placement == "android" else in_canonical_order(list(survey))
-    timing = Timing(graph, devices, preference)
+    prices = Prices(measured or {})
     if placement == "android":
         choices = place_as_android(graph, survey, preference)
+        schedule = in_queue_order(graph, choices, list(survey))
     else:
-        choices = place_by_cost(graph, survey, timing)
-    homes = homes_of(choices)
-    main = timing.annotated(partition(graph, homes, devices), homes)
-    return Plan(placement, main, tuple(main.steps()), choices, timing.finish(graph, homes))
+        schedule, choices = place_by_cost(graph, survey, prices, preference)
+    main = with_predictions(partition(graph, schedule), schedule, prices)
+    steps, seconds = tuple(main.steps()), forecast(graph, schedule, prices).seconds
+    return Plan(
+        placement, main, steps, with_forms(graph, choices), seconds, (), partition_warnings(graph, steps)
+    )
 
 
 def unprepared(plan: Plan) -> Plan:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from nnsched.devices.interface import Device
 from nnsched.graph.graph import Graph, Operation
 from nnsched.plan.bodies import bodies_of
-from nnsched.plan.order import group
-from nnsched.plan.plan import ControlFlow, Partition, Stage, Step
+from nnsched.plan.order import Group, group
+from nnsched.plan.plan import Choices, ControlFlow, Partition, Stage, Step
 
-Homes = Mapping[Operation, Device | None]
-"""The device of each operation, or None for an IF or WHILE that is interpreted."""
+Schedule = Mapping[Graph, Sequence[Group]]
+"""The stages of the main graph and of each interpreted body. Each comes after those that it reads."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,8 +25,17 @@ class Cut:
     after: tuple[int, ...]
 
 
-def cut(graph: Graph, homes: Homes, devices: Sequence[Device]) -> list[Cut]:
-    groups = group(graph, homes, devices)
+def in_queue_order(graph: Graph, choices: Choices, devices: Sequence[Device]) -> Schedule:
+    """The steps that Android makes of these choices."""
+    groups = group(graph, {each: choices[each].device for each in graph.operations}, devices)
+    schedule: dict[Graph, Sequence[Group]] = {graph: groups}
+    for device, operations in groups:
+        for body in () if device else bodies_of(operations[0]):
+            schedule |= in_queue_order(body, choices, devices)
+    return schedule
+
+
+def cut(graph: Graph, groups: Sequence[Group]) -> list[Cut]:
     writers = {index: at for at, (_, each) in enumerate(groups) for op in each for index in op.outputs}
     results = set(graph.outputs)
     foreign = [
@@ -46,28 +55,27 @@ def cut(graph: Graph, homes: Homes, devices: Sequence[Device]) -> list[Cut]:
     return cuts
 
 
-def partition(graph: Graph, homes: Homes, devices: Sequence[Device]) -> Partition:
-    """If one device has the whole graph, the only step is that graph as it stands."""
-    used = {homes[operation] for operation in graph.operations}
-    if len(used) == 1 and (device := used.pop()):
+def partition(graph: Graph, schedule: Schedule) -> Partition:
+    """If one device has the whole graph in one step, that step is the graph as it stands."""
+    if len(groups := schedule[graph]) == 1 and (device := groups[0][0]):
         written = {index for operation in graph.operations for index in operation.outputs}
         outputs = tuple(index for index in dict.fromkeys(graph.outputs) if index in written)
         if outputs:
             whole = replace(graph, outputs=outputs)
             return Partition(graph, (Step(0, device, graph.operations, graph.inputs, outputs, (), whole),))
-    return _compound(graph, homes, devices, itertools.count())
+    return _compound(graph, schedule, itertools.count())
 
 
-def _compound(graph: Graph, homes: Homes, devices: Sequence[Device], indices: Iterator[int]) -> Partition:
+def _compound(graph: Graph, schedule: Schedule, indices: Iterator[int]) -> Partition:
     positions = {operation: at for at, operation in enumerate(graph.operations)}
 
     def stage(each: Cut) -> Stage:
         if each.device is None:
             (operation,) = each.operations
-            bodies = tuple(_compound(body, homes, devices, indices) for body in bodies_of(operation))
+            bodies = tuple(_compound(body, schedule, indices) for body in bodies_of(operation))
             return ControlFlow(operation, operation.reads, operation.outputs, each.after, bodies)
         # The model's own order keeps fewer tensors live than that of the queues, which is breadth first.
         own = graph.extract(sorted(each.operations, key=positions.__getitem__), each.inputs, each.outputs)
         return Step(next(indices), each.device, each.operations, each.inputs, each.outputs, each.after, own)
 
-    return Partition(graph, tuple(map(stage, cut(graph, homes, devices))))
+    return Partition(graph, tuple(map(stage, cut(graph, schedule[graph]))))

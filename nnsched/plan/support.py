@@ -6,6 +6,7 @@ from nnsched.core.errors import BadDataError, Error
 from nnsched.core.levels import FeatureLevel
 from nnsched.devices.interface import Device
 from nnsched.graph.graph import Graph, Operation
+from nnsched.model.delegate import offer
 from nnsched.ops.calls import feature_level
 from nnsched.plan.bodies import all_graphs
 
@@ -26,7 +27,21 @@ def refusing_all(graph: Graph, reason: str) -> Answers:
 
 
 def _ask(device: Device, graph: Graph) -> Answers:
-    answers = {operation: withheld(graph, operation, device.feature_level) for operation in graph.operations}
+    """An operation that has another form for the device is taken if all of that form is."""
+    level = device.feature_level
+    offered = offer(graph, level)
+    reasons: dict[Operation, str | None] = {}
+    for operation in graph.operations:
+        for part in offered.parts.get(operation, [operation]):
+            reasons[part] = withheld(offered.graph if operation in offered.parts else graph, part, level)
+    answers = dict(_show(device, offered.graph, reasons))
+    refusals = {each: [answers[part] for part in parts] for each, parts in offered.parts.items()}
+    answers |= {each: next((why for why in whys if why is not None), None) for each, whys in refusals.items()}
+    return {operation: answers[operation] for operation in graph.operations}
+
+
+def _show(device: Device, graph: Graph, answers: dict[Operation, str | None]) -> Answers:
+    """Asks about those that have no answer yet."""
     shown = [operation for operation, reason in answers.items() if reason is None]
     if not shown:
         return answers

@@ -1,16 +1,18 @@
 """From a graph to prepared steps: asks the devices, plans, prepares, and plans again if a device fails."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nnsched.core.errors import Error, ResultCode
 from nnsched.core.levels import FeatureLevel
 from nnsched.core.policy import ExecutionPreference
-from nnsched.devices.interface import Capability, Device, PreparedStep, PrepareOptions
+from nnsched.devices.interface import Capability, Costs, Device, PreparedStep, PrepareOptions
+from nnsched.devices.unsigned import with_conversions
 from nnsched.graph.graph import Graph
 from nnsched.memory.packing import strategy_for
+from nnsched.model.delegate import offer
 from nnsched.plan.android import cpu_among
 from nnsched.plan.bodies import with_own_bodies
 from nnsched.plan.plan import Fallback, Placement, Plan, Step
@@ -29,6 +31,8 @@ class CompileOptions:
     preference: ExecutionPreference
     may_fall_back: bool
     health: Health
+    measured: Mapping[Device, Costs] = field(default_factory=dict)
+    """What calibration found. It counts before what the devices claim."""
 
 
 def prepare(device: Device, graph: Graph, preference: ExecutionPreference) -> PreparedStep:
@@ -41,17 +45,18 @@ def prepare(device: Device, graph: Graph, preference: ExecutionPreference) -> Pr
         for index in graph.outputs:
             if not graph.tensors[index].type.is_static:
                 raise Error(f"the size of {graph.describe(index)} is unknown, which needs feature level 29")
-    prepared = device.prepare(graph, options)
+    offered = offer(graph, device.feature_level).graph
+    prepared = device.prepare(offered, options)
     if not isinstance(prepared, PreparedStep):
         raise Error(f"prepare() must give a PreparedStep, not {prepared!r}")
-    return prepared
+    return with_conversions(prepared, graph, offered)
 
 
 def plan_graph(name: str, graph: Graph, options: CompileOptions) -> Plan:
     """The plan that `compile_graph` would start from. Nothing is prepared, so nothing is JIT-compiled."""
     graph = with_own_bodies(graph)
     survey, fallbacks = _ask_all(name, graph, options)
-    plan = draft(graph, survey, options.placement, options.preference)
+    plan = draft(graph, survey, options.placement, options.preference, options.measured)
     return replace(unprepared(plan), fallbacks=tuple(fallbacks))
 
 
@@ -67,7 +72,7 @@ def compile_graph(
     graph = with_own_bodies(graph)
     survey, fallbacks = _ask_all(name, graph, options)
     job.checkpoint()
-    plan = draft(graph, survey, options.placement, options.preference)
+    plan = draft(graph, survey, options.placement, options.preference, options.measured)
     while True:
         outcomes = concurrently(prepare_step, plan.steps)
         prepared = [each for each in outcomes if not isinstance(each, Error)]
@@ -85,7 +90,7 @@ def compile_graph(
             raise error
         remedy = _exclude(step.device, graph, survey, options.placement, failure)
         try:
-            plan = draft(graph, survey, options.placement, options.preference)
+            plan = draft(graph, survey, options.placement, options.preference, options.measured)
         except Error:
             raise error from error.__cause__
         fallbacks.append(_allowed(name, Fallback(step.device, "prepare", error, remedy), options))

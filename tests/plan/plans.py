@@ -1,16 +1,16 @@
 """Plans a model with no runtime, and so with no threads."""
 
 from nnsched import ExecutionPreference
-from nnsched.devices.interface import PrepareOptions
 from nnsched.plan.bodies import with_own_bodies
 from nnsched.plan.planner import complete, draft
 from nnsched.plan.support import ask
+from nnsched.runtime.compilation import prepare
 
 
 def plan_of(model, devices, placement="android", preference=ExecutionPreference.FAST_SINGLE_ANSWER):
     graph = with_own_bodies(model.graph)
     plan = draft(graph, {device: ask(device, graph) for device in devices}, placement, preference)
-    return complete(plan, [step.device.prepare(step.graph, PrepareOptions()) for step in plan.steps])
+    return complete(plan, [prepare(step.device, step.graph, preference) for step in plan.steps])
 
 
 def pair(partition, index):
