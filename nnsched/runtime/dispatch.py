@@ -1,257 +1,207 @@
-"""Hands one step to its device, as far as that device's level and promises go, and to another if it fails."""
+"""Hands one step to its device, as far as that device's level and promises go, and to others if it fails."""
 
-import logging
-import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
-from nnsched.core.errors import BadDataError, DeadlineError, Error, ResultCode
-from nnsched.core.fence import Fence
-from nnsched.core.levels import FeatureLevel
-from nnsched.core.policy import ExecutionPreference
-from nnsched.devices.interface import Device, PreparedStep, Request, Slot
-from nnsched.graph.types import Array
-from nnsched.memory.preference import round_up
-from nnsched.plan.plan import Fallback, Step
-from nnsched.plan.support import ask
-from nnsched.runtime.buffers import Borrowed, Pools, Unpadded
-from nnsched.runtime.compilation import prepare
-from nnsched.runtime.health import Health
+from nnsched.core.errors import Error
+from nnsched.core.fence import Callback, Fence
+from nnsched.devices.interface import Request, Slot
+from nnsched.runtime.buffers import Unpadded
+from nnsched.runtime.dispatcher import Dispatcher, Spares
+from nnsched.runtime.health import is_devices_fault
 from nnsched.runtime.run import Run
-from nnsched.runtime.threads import Background, Job
+from nnsched.runtime.staging import Staging
 from nnsched.runtime.trace import StepRecord, stamp
+from nnsched.runtime.vitals import Target
+from nnsched.runtime.watch import HangError, Watch
 
-_log = logging.getLogger("nnsched")
-
-
-class Target:
-    """A step as prepared on one device. It is freed when its net and all abandoned requests are done."""
-
-    def __init__(self, device: Device, prepared: PreparedStep) -> None:
-        self.device, self.prepared = device, prepared
-        self.takes_any_size = device.feature_level >= FeatureLevel.HIDL_1_2
-        self.takes_fences = device.feature_level >= FeatureLevel.HIDL_1_3
-        """And priorities and deadlines."""
-        self.takes_padding = device.feature_level >= FeatureLevel.AIDL_1
-        self._lock = threading.Lock()
-        self._users = 1
-
-    def retain(self) -> None:
-        with self._lock:
-            self._users += 1
-
-    def release(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users:
-                return
-        try:
-            self.prepared.close()
-        except Exception:
-            _log.exception("device %s failed to free a step", self.device.name)
-
-
-@dataclass(frozen=True, slots=True)
-class Spares:
-    """The devices that may stand in for one that fails, best first, and the means to prepare them."""
-
-    devices: Sequence[Device]
-    preference: ExecutionPreference
-    background: Background
-    health: Health
-
-
-class Dispatcher:
-    def __init__(self, step: Step, prepared: PreparedStep, pools: Pools, spares: Spares) -> None:
-        self.step, self.pools = step, pools
-        self.target = Target(step.device, prepared)
-        self._spares = spares
-        self._lock = threading.Lock()
-        self._stand_in: Job[Target] | None = None
-
-    def close(self) -> None:
-        self.target.release()
-        if (job := self._stand_in) and not job.settle(Error("the model was closed")) and not job.error:
-            job.value.release()
-
-    def stand_in(self) -> Job[Target] | None:
-        """The step on another device. It is prepared when first needed, and kept."""
-        others = [device for device in self._spares.devices if device is not self.step.device]
-        with self._lock:
-            if others and (self._stand_in is None or self._stand_in.error):
-                self._stand_in = self._spares.background.start(partial(self._find, others), Target.release)
-            return self._stand_in
-
-    def _find(self, devices: Sequence[Device], job: Job[Target]) -> Target:
-        graph = self.step.graph
-        for device in devices:
-            job.checkpoint()
-            try:
-                answers = ask(device, graph)
-                if all(answers[operation] is None for operation in graph.operations):
-                    return Target(device, prepare(device, graph, self._spares.preference))
-            except Exception as failure:
-                _log.warning(
-                    "device %s cannot stand in for %s: %s", device.name, self.step.device.name, failure
-                )
-        raise Error("no other device takes the step")
+__all__ = ["Dispatch", "Spares"]
 
 
 class Dispatch:
     """One step of one run. `done` fails only for good, so later steps may wait on it through a fallback."""
 
-    __slots__ = ("_dispatcher", "_done", "_inputs", "_outputs", "_record", "_run")
+    _probing = False
+    """Whether it goes to the device in spite of a failure."""
+    _submitted: float | None = None
+    _record: StepRecord | None = None
+    _staging: Staging | None = None
+    _target: Target
+    _request: Request
+    _held: bool
 
     def __init__(
-        self, dispatcher: Dispatcher, run: Run, inputs: Sequence[Slot], outputs: Sequence[Slot], done: Fence
+        self,
+        dispatcher: Dispatcher,
+        run: Run,
+        inputs: Sequence[Slot],
+        outputs: Sequence[Slot],
+        waits: Sequence[Fence],
+        done: Fence,
     ) -> None:
-        self._dispatcher, self._run, self._done = dispatcher, run, done
+        self._dispatcher, self._run, self._waits, self._done = dispatcher, run, waits, done
         self._inputs, self._outputs = inputs, outputs
-        self._record: StepRecord | None = None
 
-    def launch(self, target: Target, waits: Sequence[Fence]) -> None:
+    def launch(self, *, has_turn: bool = False) -> None:
         """The caller holds the run."""
-        run, device = self._run, target.device
-        if waits and not target.takes_fences:
-            run.then(waits, partial(self.launch, target, ()), self._done)
+        dispatcher = self._dispatcher
+        target, vitals = dispatcher.target, dispatcher.vitals
+        in_doubt = vitals.state != "well" or dispatcher.backoff.error or target.deaths != vitals.deaths
+        if self._waits and not target.takes_fences:
+            waits, self._waits = self._waits, ()
+            self._run.then(waits, self.launch, self._done)
+        elif not target.takes_any_size and not _are_sized(self._inputs, self._outputs):
+            self._fall_back(Error("a tensor whose size is zero or unknown needs feature level 29"))
+        elif in_doubt and not self._probing:
+            self._reconsider()
+        elif target.takes_fences or has_turn:
+            self._submit(target)
+        else:
+            ticket = Request((), (), self._run.stop, deadline=self._run.deadline)
+            self._run.track(ticket)
+            vitals.turnstile.enter(ticket).add_callback(partial(self._take_turn, ticket))
+
+    def _take_turn(self, ticket: Request, turn: Fence) -> None:
+        run = self._run
+        run.untrack(ticket)
+        if turn.error is not None:
+            run.fail(run.stop.error or turn.error.within(run.name), self._done)
             return
-        inputs, outputs, wait_for, staging = self._inputs, self._outputs, waits, None
-        if not device.stops_promptly:
-            staging = _Staging(self._dispatcher, inputs, outputs)
+        run.then((), partial(self.launch, has_turn=True), self._done)
+        if self._submitted is None:  # It was stopped, or the device has failed meanwhile.
+            self._dispatcher.vitals.turnstile.leave()
+
+    def _submit(self, target: Target) -> None:
+        run, inputs, outputs, wait_for = self._run, self._inputs, self._outputs, self._waits
+        stop, staging = run.stop, None
+        if not target.device.stops_promptly:
+            if hang := target.vitals.stuck():
+                self._fall_back(hang)
+                return
+            padding = self._dispatcher.step.preference.padding
+            self._staging = staging = Staging(self._dispatcher.pools, padding, inputs, outputs)
             inputs, outputs = staging.inputs, staging.outputs
-            wait_for = staging.copy_in(run, wait_for)
-            run.stop.add_callback(self._abandon)
-            target.retain()  # It may outlast the run, and even the net.
-        elif not run.hold():
-            self._abandon(run.stop)
-            return
+            wait_for, stop = staging.copy_in(run, wait_for), Fence()  # A hang stops it, but not the run.
         if not target.takes_padding:
             inputs, outputs = list(map(Unpadded, inputs)), list(map(Unpadded, outputs))
-        request = Request(inputs, outputs, run.stop, loop_timeout=run.loop_timeout)
+        if not target.enter():  # Another thread has just put a new one in its place.
+            self.launch()
+            return
+        request = Request(inputs, outputs, stop, loop_timeout=run.loop_timeout)
+        self._target, self._request, self._submitted = target, request, time.monotonic()
         if target.takes_fences:
             request.deadline = run.deadline
             run.track(request)
         if traced := run.fence.record:
-            self._record = StepRecord(self._dispatcher.step.index, device.name, time.monotonic())
+            self._record = StepRecord(self._dispatcher.index, target.device.name, self._submitted)
             traced.steps.append(self._record)
             stamp(self._record, "ready", wait_for)
+        self._held = staging is None and run.hold()
+        returned = self._returned if staging is None else self._watch(wait_for)
         try:
-            if not target.takes_any_size:
-                _check_sizes(request)
-            fence = target.prepared.submit(request, wait_for)
+            fence = target.prepared.submit(request, wait_for) if self._held or staging else run.stop
             self._done.follows = None if staging else (fence,)
-            fence.add_callback(partial(self._returned, target, request, waits, staging))
+            fence.add_callback(returned)
         except Exception as failure:
             (fence := Fence()).fail(failure)
-            self._returned(target, request, waits, staging, fence)
+            returned(fence)
 
-    def _abandon(self, stop: Fence) -> None:
-        self._done.settle(stop.error)
+    def _watch(self, wait_for: Sequence[Fence]) -> Callback:
+        """Lets the run go on or end without the device. Returns what to call when that does return."""
+        vitals, request, run = self._dispatcher.vitals, self._request, self._run
 
-    def _returned(
-        self,
-        target: Target,
-        request: Request,
-        waits: Sequence[Fence],
-        staging: "_Staging | None",
-        fence: Fence,
-    ) -> None:
-        run, error = self._run, fence.error
+        def abandon(stop: Fence) -> None:
+            request.stop.settle(stop.error)
+            self._done.settle(stop.error)
+
+        def conclude(watch: Fence) -> None:
+            run.stop.remove_callback(abandon)
+            if isinstance(watch.error, HangError):
+                request.stop.settle(watch.error)
+            self._returned(watch)
+
+        def returned(fence: Fence) -> None:
+            self._target.leave(request.started or (None if fence.error else self._submitted))
+            vitals.unwatch(vitals.runs, watch, fence.error)
+
+        self._dispatcher.health.watch(vitals, vitals.runs, watch := Watch(request, wait_for))
+        run.stop.add_callback(abandon)
+        watch.add_callback(conclude)
+        return returned
+
+    def _returned(self, fence: Fence) -> None:
+        run, request, staging, error = self._run, self._request, self._staging, fence.error
+        dispatcher, target = self._dispatcher, self._target
         run.untrack(request)
+        if staging is None:
+            target.leave(request.started or (None if error else self._submitted))
         for slot in request.outputs:
             if error is None and slot.array is None:
                 error = Error("it reported success without filling its outputs")
         if record := self._record:
             record.started, record.ended = request.started, time.monotonic()
             record.error = None if error is None else str(error)
-        if staging is not None:
-            run.stop.remove_callback(self._abandon)
-            target.release()
+        if error is None and self._probing:
+            target.vitals.succeeded(dispatcher.backoff)
         if run.stop.done():
-            self._abandon(run.stop)
+            self._done.settle(run.stop.error)
         elif error is not None:
-            run.then((), partial(self._recover, target, waits, error), self._done)
+            if is_devices_fault(error) and not isinstance(error, HangError):  # A hang is already counted.
+                target.vitals.failed(error, dispatcher.backoff, deaths=target.deaths)
+            run.then((), partial(self._fall_back, error), self._done)
         elif staging is not None:
             run.then((), partial(staging.copy_out, self._done), self._done)
         else:
             self._done.settle(None)
-        if staging is None:
+        if self._held:
             run.release()
+        if not target.takes_fences:
+            target.vitals.turnstile.leave()
 
-    def _recover(self, failed: Target, waits: Sequence[Fence], failure: Error) -> None:
-        run, dispatcher = self._run, self._dispatcher
-        error = failure.within(f"{run.name}, step {dispatcher.step.index} on {failed.device.name}")
-        job = dispatcher.stand_in() if failed is dispatcher.target and _is_devices_fault(error) else None
-        if job is None:
-            run.fail(error, self._done)
+    def _reconsider(self) -> None:
+        dispatcher = self._dispatcher
+        if dispatcher.spares.devices and (error := dispatcher.vitals.objection(dispatcher.backoff)):
+            self._fall_back(error.within("it was not tried, after this failure"), tried=False)
+        else:
+            self._probe()
+
+    def _probe(self) -> None:
+        def resume() -> None:
+            if renewal and renewal.error:
+                self._fall_back(renewal.error)
+            else:
+                self.launch()
+
+        self._probing = True
+        if renewal := self._dispatcher.renewal():
+            renewal.add_callback(lambda _: self._run.then((), resume, self._done))
+        else:
+            resume()
+
+    def _fall_back(self, failure: Error, *, tried: bool = True) -> None:
+        """The caller holds the run."""
+        run, dispatcher, done = self._run, self._dispatcher, self._done
+        error = failure.within(f"{run.name}, step {dispatcher.index} on {dispatcher.step.device.name}")
+        if not dispatcher.spares.devices or not is_devices_fault(error):
+            run.fail(error, done)
             return
 
-        def resume(_: Fence) -> None:
-            if job.error is not None:
-                run.fail(error, self._done)
-                return
-            run.fallbacks.append(Fallback(failed.device, "run", error, f"ran it on {job.value.device.name}"))
-            _log.warning("%s", run.fallbacks[-1])
-            run.then((), partial(self.launch, job.value, waits), self._done)
+        def resume() -> None:
+            if job.error is None:
+                dispatcher.report(run, error, stand_in := job.value)
+                call = partial(stand_in.call, run, stand_in.plan.main, self._inputs, self._outputs, done)
+                run.then(self._waits, call, done)
+            elif tried:
+                run.fail(error, done)
+            else:
+                self._probe()  # A device in doubt is better than none.
 
-        job.add_callback(resume)
-
-
-def _is_devices_fault(error: Error) -> bool:
-    """As opposed to the arguments' or the clock's, which would be the same on any device."""
-    short = error.code is ResultCode.OUTPUT_INSUFFICIENT_SIZE
-    return not short and not isinstance(error, BadDataError | DeadlineError)
+        done.follows = None
+        job = dispatcher.stand_in()
+        job.add_callback(lambda _: run.then((), resume, done))
 
 
-def _check_sizes(request: Request) -> None:
-    unknown = any(slot.array is None for slot in request.outputs)
-    slots = (*request.inputs, *request.outputs)
-    if unknown or any(slot.array is not None and not slot.array.size for slot in slots):
-        raise Error("a tensor whose size is zero or unknown needs feature level 29")
-
-
-class _Staging:
-    """Stands between the caller's memory and a device that might not let go of it in time."""
-
-    def __init__(self, dispatcher: Dispatcher, inputs: Sequence[Slot], outputs: Sequence[Slot]) -> None:
-        self._pools, self._preference = dispatcher.pools, dispatcher.step.preference
-        self._taken: list[Array] = []
-        self.inputs: Sequence[Slot] = [Slot() if isinstance(slot, Borrowed) else slot for slot in inputs]
-        self.outputs: Sequence[Slot] = [Slot() if isinstance(slot, Borrowed) else slot for slot in outputs]
-        self._in = [pair for pair in zip(inputs, self.inputs, strict=True) if pair[0] is not pair[1]]
-        self._out = [pair for pair in zip(outputs, self.outputs, strict=True) if pair[0] is not pair[1]]
-        for theirs, ours in self._out:
-            self._reserve(ours, theirs)
-
-    def _reserve(self, ours: Slot, theirs: Slot) -> None:
-        if (like := theirs.array) is not None:
-            self._taken.append(pool := self._pools.take(round_up(like.nbytes, self._preference.padding)))
-            ours.array, ours.padding = np.ndarray(like.shape, like.dtype, pool), len(pool) - like.nbytes
-
-    def copy_in(self, run: Run, waits: Sequence[Fence]) -> Sequence[Fence]:
-        """Returns what the device must wait for instead. Inputs count only once `waits` have signalled."""
-
-        def copy() -> None:
-            for theirs, ours in self._in:
-                self._reserve(ours, theirs)
-                if theirs.array is not None:
-                    ours.fill(theirs.array)
-            copied.signal()
-
-        copied = Fence()
-        if not waits:
-            copy()
-            return ()
-        run.then(waits, copy, copied)
-        return (copied,)
-
-    def copy_out(self, done: Fence) -> None:
-        for theirs, ours in self._out:
-            assert ours.array is not None
-            theirs.fill(ours.array)
-        self._pools.give_back(self._taken)
-        done.settle(None)
+def _are_sized(inputs: Sequence[Slot], outputs: Sequence[Slot]) -> bool:
+    unknown = any(slot.array is None for slot in outputs)
+    return not unknown and all(slot.array is None or slot.array.size for slot in (*inputs, *outputs))

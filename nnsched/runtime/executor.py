@@ -17,7 +17,8 @@ from nnsched.ops.inference import specialised, with_shapes
 from nnsched.plan.layout import Layout, lay_out
 from nnsched.plan.plan import ControlFlow, Partition, Plan, Step
 from nnsched.runtime.buffers import Pools, reserve
-from nnsched.runtime.dispatch import Dispatch, Dispatcher, Spares
+from nnsched.runtime.dispatch import Dispatch
+from nnsched.runtime.dispatcher import Dispatcher, Spares
 from nnsched.runtime.run import Run
 
 Shapes = tuple[Shape, ...]
@@ -43,10 +44,16 @@ class Frame(NamedTuple):
 class Executor:
     """Runs one plan, any number of times at once."""
 
-    def __init__(self, plan: Plan, prepared: Sequence[PreparedStep], spares: Spares) -> None:
+    def __init__(
+        self, plan: Plan, prepared: Sequence[PreparedStep], spares: Spares, replacing: int | None = None
+    ) -> None:
+        """`replacing` is the index of the step for which the whole plan stands in, if it does."""
+        self.plan = plan
         self._pools = Pools(max([16, *(step.preference.alignment for step in plan.steps)]))
         self._dispatchers = [
-            Dispatcher(step, ready, self._pools, spares)
+            Dispatcher(
+                step, step.index if replacing is None else replacing, ready, self._pools, spares, Executor
+            )
             for step, ready in zip(plan.steps, prepared, strict=True)
         ]
         self._layouts: dict[Partition, Callable[[Shapes], Layout]] = {}
@@ -78,7 +85,7 @@ class Executor:
         if (only := self._only_steps[frame.partition]) is None:
             self._walk_stages(frame)
         else:
-            Dispatch(only, frame.run, frame.inputs, frame.outputs, frame.done).launch(only.target, frame.gate)
+            Dispatch(only, frame.run, frame.inputs, frame.outputs, frame.gate, frame.done).launch()
 
     def _walk_stages(self, frame: Frame) -> None:
         run, partition, layout, inputs, outputs, gate, done = frame
@@ -110,8 +117,7 @@ class Executor:
             waits = [ends[at] for at in stage.after] or gate
             reads, writes = list(map(slot_of, stage.inputs)), list(map(slot_of, stage.outputs))
             if isinstance(stage, Step):
-                dispatcher = self._dispatchers[stage.index]
-                Dispatch(dispatcher, run, reads, writes, end).launch(dispatcher.target, waits)
+                Dispatch(self._dispatchers[stage.index], run, reads, writes, waits, end).launch()
             elif stage.operation.kind == "IF":
                 run.then(waits, partial(self._branch, run, stage, reads, writes, end), end)
             else:
