@@ -223,7 +223,7 @@ def test_the_path_for_vnni(byte_products):
 def test_vnni_instructions_are_used(dot, instruction, cpu, features, monkeypatch):
     machine = replace(target.current(), cpu=cpu, features=features)
     monkeypatch.setattr(target, "current", lambda: machine)
-    module = compiler.optimised(product.make(6, 2, dot, Ending("int8", True)), Product, "kernel", machine)
+    module = compiler.optimised(product.make(6, 2, 1, dot, Ending("int8", True)), Product, "kernel", machine)
     assert compiler.machine_for(machine).emit_assembly(module).count(instruction) == 12
 
 

@@ -56,7 +56,7 @@ def load(
     type_ = ir.VectorType(ELEMENTS[dtype], lanes or target.current().lanes)
     if count is None:
         return Value(builder().load(_pointer(address).ir, typ=type_, align=1))
-    if target.current().has_masks:
+    if _takes_mask(type_.element):
         operands = _pointer(address), constant(1, I32), lanes_below(count, type_.count), Value(type_(None))
         return call(f"llvm.masked.load.{suffix(type_)}.p0", type_, *operands)
     spill = stack_slot(type_)
@@ -74,16 +74,26 @@ def store(address: Value, value: Value, count: Value | None = None) -> None:
     if count is None:
         builder().store(value.ir, _pointer(address).ir, align=1)
     elif target.current().has_masks:
-        operands = value, _pointer(address), constant(1, I32), lanes_below(count, value.lanes)
-        call(f"llvm.masked.store.{suffix(value.ir.type)}.p0", ir.VoidType(), *operands)
+        _masked_store(address, value, count)
     else:
-        spill = stack_slot(value.ir.type)
         with builder().if_else((count >= value.lanes).ir, likely=True) as (whole, part):
             with whole:
                 store(address, value)
             with part:
-                store(spill, value)
-                _copy_elements(address, spill, count, value.element)
+                if _takes_mask(value.element):
+                    _masked_store(address, value, count)
+                else:
+                    store(spill := stack_slot(value.ir.type), value)
+                    _copy_elements(address, spill, count, value.element)
+
+
+def _takes_mask(element: ir.Type) -> bool:
+    return target.current().has_masks or (target.current().has_word_masks and element in (F32, I32))
+
+
+def _masked_store(address: Value, value: Value, count: Value) -> None:
+    operands = value, _pointer(address), constant(1, I32), lanes_below(count, value.lanes)
+    call(f"llvm.masked.store.{suffix(value.ir.type)}.p0", ir.VoidType(), *operands)
 
 
 def stack_slot(type_: ir.Type) -> Value:

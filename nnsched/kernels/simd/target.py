@@ -47,6 +47,11 @@ class Target:
         return self.lanes == 16
 
     @property
+    def has_word_masks(self) -> bool:
+        """Whether there is an instruction to load or store part of a vector of 32-bit elements."""
+        return self.lanes >= 8
+
+    @property
     def has_float16(self) -> bool:
         return self.has("f16c") or self.triple.startswith("aarch64")
 

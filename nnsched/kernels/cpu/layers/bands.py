@@ -91,17 +91,17 @@ def _buffers(
 
 
 def _view(image: Image) -> View:
-    """By row, pixel, vector and lane."""
+    """By row, vector, pixel and lane."""
     dtype = image.format.dtype
-    return View(image.address, (image.row, image.pixel, image.block, size_of(dtype)), Storage(dtype))
+    return View(image.address, (image.row, image.block, image.pixel, size_of(dtype)), Storage(dtype))
 
 
 def _imported(to: Image, source: Image, rows: int, width: int, channels: int) -> list[Call]:
     lanes, shift = target.current().lanes, to.format.zero - source.format.zero
     whole, rest = divmod(channels, lanes)
-    parts = [(0, (rows, width, whole, lanes)), (whole * lanes, (rows, width, 1, rest))]
+    parts = [(0, (rows, whole, width, lanes)), (whole * lanes, (rows, 1, width, rest))]
     if to.block == lanes * size_of(to.format.dtype):
-        parts = [(0, (rows, width, 1, channels))]
+        parts = [(0, (rows, 1, width, channels))]
     formula = "IDENTITY" if source.format.dtype.startswith("float") else "SHIFT"
     return [
         call

@@ -12,6 +12,7 @@ from nnsched.graph.types import Array, TensorType
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers.layer import Layer, reach
 from nnsched.kernels.cpu.native.ending import Ending, Output, Scaling
+from nnsched.kernels.cpu.strided import UNBOUNDED
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import size_of
 from nnsched.kernels.simd.kernel import Call
@@ -109,7 +110,9 @@ class Engine(ABC):
     def ending(self, band: Band) -> Ending:
         layer = self.layer
         residual = None if layer.residual is None else band.residual.format.dtype
-        return Ending(band.target.format.dtype, layer.is_quantized, layer.formula, residual)
+        bounds = layer.bounds, layer.last_bounds
+        clamps = [layer.is_quantized or each != UNBOUNDED for each in bounds]
+        return Ending(band.target.format.dtype, layer.is_quantized, layer.formula, residual, *clamps)
 
     def output(self, band: Band, channels: range) -> Output:
         """For some of the band's channels."""

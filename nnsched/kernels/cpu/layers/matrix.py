@@ -54,13 +54,15 @@ class Matrix:
         calls, steps, wanted = [], len(self.taps) * self.tap_steps, channels or range(self.channels)
         taps = assembler.numbers(self.taps), len(self.taps), 4 * self.tap_steps
         for section, offset in tiles.panels_within(self.channels, wanted, self.dot, steps):
-            rows = tiles.tile_rows(math.prod(grid), section.columns)
+            rows = tiles.tile_rows(math.prod(grid), section.columns, self.dot)
             pixels, count = pixel_table(assembler, *grid, rows, strides, wraps=True)
-            panel_bytes = section.panel_bytes(self.dot, steps)
+            address, panel_bytes = self.address + offset, section.panel_bytes(self.dot, steps)
             prefetch_step = min(64, math.ceil(panel_bytes / count / steps))
-            weights = self.address + offset, section.panels, panel_bytes, prefetch_step
-            record = Product(source, pixels, count, *taps, *weights, repeat, output(section.channels))
-            calls.append(product(record, rows, section.columns, self.dot, ending))
+            for part, group in tiles.grouped(section, rows):
+                weights = address, part.panels, panel_bytes, prefetch_step
+                record = Product(source, pixels, count, *taps, *weights, repeat, output(part.channels))
+                calls.append(product(record, rows, section.columns, group, self.dot, ending))
+                address += part.panels * panel_bytes
         return calls
 
     def times_rows(
@@ -84,7 +86,7 @@ class Matrix:
             return Output(to, target.current().vector_bytes, len(part), 0, other, len(part), scaling)
 
         strides = [(rows.stride, 0) for rows in (source, result, added)]
-        ending = Ending("float32", residual="float32" if addend else None)
+        ending = Ending("float32", residual=addend and "float32", clamps=limit < math.inf, clamps_last=False)
         return self.times(assembler, source.address, (count, 1), strides, ending, output, channels, repeat)
 
 
@@ -125,7 +127,7 @@ class MatrixEngine(Engine):
         sections = tiles.sections(layer.outputs)
         starts = [start for each in sections for start in each.channels[:: each.panel_channels]]
         self.cuts = [*(starts if shape.groups == 1 else [0]), layer.outputs]
-        tile = tiles.tile_rows(2**20, sections[0].columns)
+        tile = tiles.tile_rows(2**20, sections[0].columns, self._dot)
         self.row_step = tile if shape.across.target == 1 else 1
 
     def cycles(self, rows: int, channels: int) -> float:

@@ -11,6 +11,8 @@ from nnsched.kernels.simd import target
 
 FEW_ROWS = 3
 """Up to here, rows go one at a time."""
+_SUMS_IN_FLIGHT = 9
+"""Two multiply-adds start in each cycle, and each takes four."""
 
 
 class Section(NamedTuple):
@@ -42,23 +44,33 @@ def sections(channels: int) -> list[Section]:
     return [part for part in parts if part.channels]
 
 
-def tile_rows(pixels: int, columns: int) -> int:
+def tile_rows(pixels: int, columns: int, dot: dots.Dot) -> int:
     """As many as the registers hold, up to eight, since each row needs a register for its address."""
     if pixels <= FEW_ROWS:
         return 1
-    most = min(8, (target.current().registers - 2) // columns - 1)
+    spare = 1 if dot.sums == "float32" and target.current().has("fma") else 2
+    most = min(8, (target.current().registers - spare) // columns - 1)
     saves = most == 8 and math.ceil(pixels / 7) * 7 < 0.97 * math.ceil(pixels / 8) * 8
     return 7 if saves else most
 
 
+def grouped(section: Section, rows: int) -> list[tuple[Section, int]]:
+    """Parts of the section, each with the number of panels that its tile spans."""
+    group = max(1, _SUMS_IN_FLIGHT // section.columns) if rows == 1 else 1
+    split = section.panels // group * group * section.panel_channels
+    parts = (section.channels[:split], group), (section.channels[split:], 1)
+    return [(Section(channels, section.columns), count) for channels, count in parts if channels]
+
+
 def product_cycles(pixels: int, channels: int, steps: int, dot: dots.Dot, ending: float) -> float:
-    total, per_product = 0.0, 1 if dot == dots.PAIRS and not target.current().has_vnni else 0.5
+    machine = target.current()
+    per_product = 0.5 if dot != dots.PAIRS or machine.has_vnni else 1 if machine.lanes == 16 else 0.6
+    total = 0.0
     for section in sections(channels):
-        rows = tile_rows(pixels, section.columns)
-        step = max(4, rows * section.columns * per_product, 0.7 * (rows + section.columns))
-        total += (
-            section.panels * math.ceil(pixels / rows) * (steps * step + rows * section.columns * ending + 25)
-        )
+        rows = tile_rows(pixels, section.columns, dot)
+        step = max(rows * section.columns * per_product, 0.7 * (rows + section.columns))
+        tile = steps * step + rows * section.columns * ending + 25
+        total += section.panels * math.ceil(pixels / rows) * tile
     return total
 
 

@@ -43,7 +43,7 @@ class WinogradEngine(Engine):
         self.weight_bytes = 16 * tiles.packed_bytes(self._width, FLOATS, layer.inputs)
         # Few patches at a time keep the terms in the nearest cache, but each round reads all the weights.
         room = min(self.weight_bytes, target.private_cache_bytes() // 4)
-        tile = tiles.tile_rows(2**20, tiles.sections(self._width)[0].columns)
+        tile = tiles.tile_rows(2**20, tiles.sections(self._width)[0].columns, FLOATS)
         self._round = round_up(max(room // (64 * (self._depth + self._width)), tile), tile)
 
     def _patches(self, rows: int) -> int:

@@ -10,9 +10,9 @@ from nnsched.kernels.cpu.native.formulas import FORMULAS
 from nnsched.kernels.cpu.native.numbers import as_float
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import ELEMENTS, load, load_scalar, size_of, store
-from nnsched.kernels.simd.functions import ROUNDER, rounded
+from nnsched.kernels.simd.functions import ROUNDER
 from nnsched.kernels.simd.records import Address
-from nnsched.kernels.simd.value import I32, I64, Value, clamp, multiply_add
+from nnsched.kernels.simd.value import F32, I32, I64, Value, clamp, multiply_add
 
 PIXEL_BYTES = 12
 """A table of pixels gives three int32 offsets for each: in the source, the target and the residual."""
@@ -26,6 +26,8 @@ class Ending(NamedTuple):
     quantized: bool = False
     formula: str | None = None
     residual: str | None = None
+    clamps: bool = True
+    clamps_last: bool = True
 
 
 class Scaling(NamedTuple):
@@ -58,38 +60,67 @@ def pixel_offset(pixels: Value, row: int, which: int) -> Value:
     return load_scalar(pixels + (row * PIXEL_BYTES + which), "int32").to(I64)
 
 
-def finish(ending: Ending, out: Any, tile: Sequence[Sequence[Value]], pixels: Value, vector: Value) -> None:
+def finish(
+    ending: Ending,
+    out: Any,
+    tile: Sequence[Sequence[Value]],
+    pixels: Value,
+    vector: Value,
+    scales: Sequence[Value] = (),
+) -> None:
     """Stores a tile whose first column is vector number `vector` of each pixel's channels.
 
-    A table is padded with its last pixel, so rows go backwards and the real one is written last.
+    Only its last column may reach past them. A table is padded with its last pixel, so rows go
+    backwards and the real one is written last.
     """
     lanes = target.current().lanes
     for row in reversed(range(len(tile))):
         to = out.target + vector * out.block + pixel_offset(pixels, row, TARGET)
         for column, value in enumerate(tile[row]):
-            channel = (vector + column) * lanes
-            value = clamp(value, out.scaling.low, out.scaling.high)
-            if ending.formula or ending.residual:
-                value = _second_step(ending, out, value, pixel_offset(pixels, row, RESIDUAL), channel)
-            store(to + column * out.block, _stored(ending, value, out.zero), out.channels - channel)
+            channel, is_last = (vector + column) * lanes, column == len(tile[row]) - 1
+            residual = None
+            if ending.residual:
+                address = (
+                    out.residual + pixel_offset(pixels, row, RESIDUAL) + channel * size_of(ending.residual)
+                )
+                count = out.residual_channels - channel if is_last or not ending.quantized else None
+                residual = as_float(load(address, ending.residual, count), ending.residual)
+            scale = scales[column] if scales else None
+            value = (_quantized if ending.quantized else _real)(ending, out, value, scale, residual)
+            store(to + column * out.block, value, out.channels - channel if is_last else None)
 
 
-def _second_step(ending: Ending, out: Any, value: Value, offset: Value, channel: Value) -> Value:
+def _real(ending: Ending, out: Any, value: Value, scale: Value | None, residual: Value | None) -> Value:
     scaling = out.scaling
-    if ending.quantized:
-        value = rounded(value) * scaling.scale  # As if the tensor in between had been stored.
-    if ending.residual:
-        address = out.residual + offset + channel * size_of(ending.residual)
-        other = as_float(load(address, ending.residual, out.residual_channels - channel), ending.residual)
-        value = multiply_add(other, scaling.residual_scale, value) if ending.quantized else value + other
+    if scale is not None:
+        value = value.to(F32) * scale
+    if ending.clamps:
+        value = clamp(value, scaling.low, scaling.high)
+    if residual is not None:
+        value += residual
     elif ending.formula:
         value = FORMULAS[ending.formula](value, scaling.alpha)
-    if ending.quantized:
-        value = multiply_add(value, scaling.gain, scaling.offset)
-    return clamp(value, scaling.last_low, scaling.last_high)
+    if ending.clamps_last and (ending.formula or ending.residual):
+        value = clamp(value, scaling.last_low, scaling.last_high)
+    return value.to(ELEMENTS[ending.dtype])
 
 
-def _stored(ending: Ending, value: Value, zero: Value) -> Value:
+def _quantized(ending: Ending, out: Any, value: Value, scale: Value | None, residual: Value | None) -> Value:
+    scaling, bounds = out.scaling, (out.scaling.low, out.scaling.high)
+    if ending.formula or ending.residual:  # As if the tensor in between had been stored.
+        value = (_shifted(value, scale, ROUNDER, *bounds) - ROUNDER) * scaling.scale
+        if residual is not None:
+            value = multiply_add(residual, scaling.residual_scale, value)
+        elif ending.formula:
+            value = FORMULAS[ending.formula](value, scaling.alpha)
+        value, scale = multiply_add(value, scaling.gain, scaling.offset), None
+        bounds = scaling.last_low, scaling.last_high
     if ending.dtype.startswith("float"):
-        return rounded(value) if ending.quantized else value.to(ELEMENTS[ending.dtype])
-    return (value + (zero + ROUNDER)).bits_as(I32).to(ELEMENTS[ending.dtype])
+        return _shifted(value, scale, ROUNDER, *bounds) - ROUNDER
+    return _shifted(value, scale, out.zero + ROUNDER, *bounds).bits_as(I32).to(ELEMENTS[ending.dtype])
+
+
+def _shifted(value: Value, scale: Value | None, shift: Any, low: Value, high: Value) -> Value:
+    """Scaled, clamped, and rounded by the shift."""
+    value = value + shift if scale is None else multiply_add(value.to(F32), scale, shift)
+    return clamp(value, low + shift, high + shift)

@@ -10,7 +10,7 @@ from nnsched.kernels.simd.access import int32_at, load, prefetch
 from nnsched.kernels.simd.kernel import Kernel
 from nnsched.kernels.simd.records import Address
 from nnsched.kernels.simd.staging import staged
-from nnsched.kernels.simd.value import F32, Value
+from nnsched.kernels.simd.value import Value
 
 
 class Repeat(NamedTuple):
@@ -43,18 +43,24 @@ class Product(NamedTuple):
 
 
 @Kernel
-def product(rows: int, columns: int, dot: dots.Dot, ending: Ending) -> Callable[[Product], None]:
+def product(rows: int, columns: int, group: int, dot: dots.Dot, ending: Ending) -> Callable[[Product], None]:
+    """A tile spans a `group` of panels, so that even a single row has many sums under way."""
     vector_bytes = target.current().vector_bytes
     sums_bytes, step_bytes, tile_bytes = columns * vector_bytes, columns * dot.step_bytes, rows * PIXEL_BYTES
 
+    def across(weights: Value, panel_bytes: Value, size: int) -> list[Value]:
+        return [
+            weights + at * panel_bytes + column * size for at in range(group) for column in range(columns)
+        ]
+
     @staged
-    def begin(weights: Value, source: Value, pixels: Value) -> Any:
-        first = [load(weights + column * vector_bytes, dot.sums) for column in range(columns)]
+    def begin(weights: Value, panel_bytes: Value, source: Value, pixels: Value) -> Any:
+        first = [load(each, dot.sums) for each in across(weights, panel_bytes, vector_bytes)]
         return [first] * rows, [source + pixel_offset(pixels, row, SOURCE) for row in range(rows)]
 
     @staged
-    def step(tile: Any, sources: Any, offset: Value, weights: Value) -> Any:
-        factors = [dots.load_weights(dot, weights + column * dot.step_bytes) for column in range(columns)]
+    def step(tile: Any, sources: Any, offset: Value, weights: Value, panel_bytes: Value) -> Any:
+        factors = [dots.load_weights(dot, each) for each in across(weights, panel_bytes, dot.step_bytes)]
 
         def add(sums: Any, source: Value) -> list[Value]:
             return [
@@ -64,32 +70,33 @@ def product(rows: int, columns: int, dot: dots.Dot, ending: Ending) -> Callable[
         return [add(sums, dots.load_source(dot, at + offset)) for sums, at in zip(tile, sources, strict=True)]
 
     @staged
-    def end(out: Any, shift: Value, tile: Any, weights: Value, pixels: Value, vector: Value) -> None:
-        if dot.is_scaled:
-            scales = [load(weights + column * vector_bytes) for column in range(columns)]
-            tile = [[each.to(F32) * scale for each, scale in zip(sums, scales, strict=True)] for sums in tile]
-        finish(ending, out._replace(target=out.target + shift), tile, pixels, vector)
+    def end(p: Any, turn: Value, tile: Any, weights: Value, pixels: Value, vector: Value) -> None:
+        scales = (
+            [load(each) for each in across(weights, p.panel_bytes, vector_bytes)] if dot.is_scaled else ()
+        )
+        out = p.out._replace(target=p.out.target + turn * p.repeat.target)
+        finish(ending, out, tile, pixels, vector, scales)
 
     def run(p: Product) -> None:
         for turn in range(p.repeat.times):
-            for panel in range(p.panels):
+            for panel in range(0, p.panels, group):
                 start = p.weights + turn * p.repeat.weights + panel * p.panel_bytes
-                ahead = start + p.panel_bytes  # The next panel arrives while this one works.
+                ahead = start + group * p.panel_bytes  # The next panel arrives while this one works.
                 for number in range(p.tiles):
                     pixels = p.pixels + number * tile_bytes
-                    tile, sources = begin(start, p.source + turn * p.repeat.source, pixels)
+                    tile, sources = begin(start, p.panel_bytes, p.source + turn * p.repeat.source, pixels)
                     weights = start + sums_bytes
                     for tap in range(p.tap_count):
                         offset = int32_at(p.taps, tap)
                         stop = offset + p.tap_bytes
                         while True:
-                            tile = step(tile, sources, offset, weights)
+                            tile = step(tile, sources, offset, weights, p.panel_bytes)
                             prefetch(ahead)
                             ahead += p.prefetch_step
                             weights += step_bytes
                             offset += 4
                             if offset >= stop:
                                 break
-                    end(p.out, turn * p.repeat.target, tile, weights, pixels, panel * columns)
+                    end(p, turn, tile, weights, pixels, panel * columns)
 
     return run
