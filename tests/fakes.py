@@ -1,5 +1,6 @@
 """Devices whose answers, faults and timing a test controls, and a few small models."""
 
+import asyncio
 import threading
 
 import numpy as np
@@ -84,6 +85,12 @@ class FakeStep(BlockingStep):
 
     def close(self):
         self.closed = True
+
+
+async def settle():
+    """Lets the other tasks get as far as they can."""
+    for _ in range(5):
+        await asyncio.sleep(0)
 
 
 def floats(*values):

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from nnsched.core.errors import BadStateError, DeadlineError, Error, as_error, require
@@ -60,6 +60,12 @@ class Fence:
             _notify(self, callbacks)
         return True
 
+    def orphan(self, error: Error | None) -> None:
+        """Settles it in the child of a fork, where its lock may be held and its callbacks are not ours."""
+        self._lock = threading.Lock()
+        if self._callbacks is not None:
+            self._error, self._callbacks = error, None
+
     def add_callback(self, callback: Callback) -> None:
         """Calls back on the signalling thread, or now if that has happened. It must not block."""
         with self._lock:
@@ -87,8 +93,9 @@ class Fence:
                 timeout=-1 if timeout is None else min(max(0, timeout), threading.TIMEOUT_MAX)
             ):
                 raise DeadlineError(f"the fence was not signalled within {timeout} s")
-        finally:
+        except BaseException:
             self.remove_callback(wake)
+            raise
         if (error := self.error) is not None:
             raise error
 
@@ -97,9 +104,10 @@ class Fence:
         wake, woken = _alarm()
         self.add_callback(wake)
         try:
-            await woken()
-        finally:
+            await woken
+        except BaseException:
             self.remove_callback(wake)
+            raise
         if (error := self.error) is not None:
             raise error
 
@@ -154,27 +162,26 @@ def _notify(fence: Fence, callbacks: list[Callback]) -> None:
         _thread.queue = None
 
 
-def _alarm() -> tuple[Callback, Callable[[], Any]]:
-    """A callback for any thread, and the means for the current task to wait for it."""
+def _alarm() -> tuple[Callback, Awaitable[None]]:
+    """A callback for any thread, and what the current task awaits until that is called."""
     try:
         loop = asyncio.get_running_loop()
     except RuntimeError:
         import trio
 
         event, token = trio.Event(), trio.lowlevel.current_trio_token()
-        return _from_any_thread(token.run_sync_soon, event.set), event.wait
+        return partial(_call_soon, token.run_sync_soon, event.set), event.wait()
     future = loop.create_future()
-
-    def resume() -> None:
-        if not future.done():
-            future.set_result(None)
-
-    return _from_any_thread(loop.call_soon_threadsafe, resume), lambda: future
+    return partial(_call_soon, loop.call_soon_threadsafe, partial(_resume, future)), future
 
 
-def _from_any_thread(call_soon: Callable[[Any], object], action: Callable[[], object]) -> Callback:
-    def wake(_: Fence) -> None:
-        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-            call_soon(action)
+def _call_soon(schedule: Callable[[Any], object], action: Callable[[], object], _: Fence) -> None:
+    try:  # noqa: SIM105 (three calls fewer than `suppress`, between every result and its task)
+        schedule(action)
+    except RuntimeError:  # The loop has closed, so nobody is waiting.
+        pass
 
-    return wake
+
+def _resume(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)

@@ -74,7 +74,7 @@ class Inputs:
     """Checks the inputs of one net."""
 
     def __init__(self, infos: Named[TensorInfo], accepted: Sequence[Shape]) -> None:
-        self._infos, self._accepted = infos, accepted
+        self.infos, self._accepted = infos, accepted
         self._usual = [(info.dtype, info.shape) for info in infos]
 
     def are_usual(self, values: Sequence[Any]) -> bool:
@@ -90,7 +90,7 @@ class Inputs:
 
     def arrange(self, values: Sequence[object], defaults: Mapping[int, Array | None]) -> list[object]:
         """One value for each input, from those in order or one dict. Inputs with defaults may be left out."""
-        names = self._infos.names
+        names = self.infos.names
         needed = [at for at in range(len(names)) if at not in defaults]
         if len(values) == 1 and isinstance(values[0], Mapping):
             given = by_position(values[0], names, "input")
@@ -108,10 +108,10 @@ class Inputs:
         return [None if value is None else self._check(at, value) for at, value in enumerate(values)]
 
     def check_shape(self, at: int, shape: Shape) -> None:
-        _check_shape(self._infos.names[at], shape, self._accepted[at])
+        _check_shape(self.infos.names[at], shape, self._accepted[at])
 
     def _check(self, at: int, value: object) -> Argument:
-        info = self._infos[at]
+        info = self.infos[at]
         if isinstance(value, PendingOutput):
             _check_pending(info, value.type)
             self.check_shape(at, value.type.shape)

@@ -48,43 +48,56 @@ class Terms:
     """Whether nothing in them stands in the way of computing at once, on the caller's thread."""
 
 
+_REAL = (float, int, numbers.Real)
+"""The last covers the others, but is slow to test."""
 _DEFAULTS = Terms()
+_PLAIN_OPTIONS = frozenset({"priority", "timeout", "deadline"})
 
 
 def terms_of(options: RunOptions) -> Terms:
     if not options:
         return _DEFAULTS
+    terms = Terms()
+    if "priority" in options:
+        terms.priority = member(Priority, options["priority"])
+    if "timeout" in options or "deadline" in options:
+        terms.deadline = deadline_of(options.get("timeout"), options.get("deadline"))
+    if _PLAIN_OPTIONS.issuperset(options):
+        return terms
     for name in options.keys() - RunOptions.__optional_keys__:
         raise BadDataError(f"a run has no option {name!r}; it has: {', '.join(RunOptions.__annotations__)}")
-    terms = Terms(options.get("out"), _fences(options.get("after", ())))
-    terms.priority = member(Priority, options.get("priority", Priority.MEDIUM))
-    timeout = _seconds(options.get("timeout"), "timeout")
-    deadline = _seconds(options.get("deadline"), "deadline")
-    if (earliest := min(time.monotonic() + timeout, deadline)) < math.inf:
-        terms.deadline = earliest
+    terms.out, terms.after = options.get("out"), _fences(options.get("after", ()))
     if (loop_timeout := options.get("loop_timeout")) is not None:
-        terms.loop_timeout = min(_seconds(loop_timeout, "loop_timeout"), MAX_LOOP_TIMEOUT)
+        terms.loop_timeout = min(seconds(loop_timeout, "loop_timeout"), MAX_LOOP_TIMEOUT)
         if terms.loop_timeout < 0:
             raise BadDataError(f"loop_timeout cannot be negative, as {loop_timeout} is")
     terms.trace = options.get("trace")
     if not isinstance(terms.trace, Trace | None):
         raise BadDataError(f"trace must be a nnsched.Trace(), not {terms.trace!r}")
-    unusual = terms.out, terms.deadline, terms.trace, loop_timeout
-    terms.plain = not terms.after and all(each is None for each in unusual)
+    terms.plain = not terms.after and terms.out is None and terms.trace is None and loop_timeout is None
     return terms
 
 
+def deadline_of(timeout: object, deadline: object) -> float | None:
+    """The earlier of the two, as a `time.monotonic()` value."""
+    earliest = min(time.monotonic() + seconds(timeout, "timeout"), seconds(deadline, "deadline"))
+    return earliest if earliest < math.inf else None
+
+
 def member(enum: type[E], value: object) -> E:
+    if isinstance(value, enum):
+        return value
     if not isinstance(value, bool) and isinstance(value, int) and value in list(enum):
         return enum(value)
     choices = ", ".join(f"{enum.__name__}.{each.name}" for each in enum)
     raise BadDataError(f"{value!r} is not one of {choices}")
 
 
-def _seconds(value: object, name: str) -> float:
+def seconds(value: object, name: str) -> float:
+    """None stands for no limit."""
     if value is None:
         return math.inf
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or math.isnan(value):
+    if isinstance(value, bool) or not isinstance(value, _REAL) or math.isnan(value):
         raise BadDataError(f"{name} must be a number of seconds, not {value!r}")
     return float(value)
 

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from nnsched.core.errors import BadStateError, CancelledError, Error, as_error
+from nnsched.core.errors import BadStateError, CancelledError, DeadlineError, Error, as_error
 from nnsched.core.fence import Fence, all_of
 from nnsched.core.policy import Priority
 from nnsched.devices.interface import Request
@@ -63,11 +63,14 @@ class Run:
         "_notices",
         "_requests",
         "_upstream",
+        "called",
         "deadline",
+        "error",
         "fallbacks",
         "fence",
         "loop_timeout",
         "name",
+        "on_promotion",
         "priority",
         "stop",
     )
@@ -84,6 +87,10 @@ class Run:
         self.fence = RunFence(self)
         self.stop = Fence()
         self.fallbacks: list[Fallback] = []
+        self.called = 0.0
+        self.error: Error | None = None
+        """What it ended with. Reading this, unlike its fence's, does not count as having seen it."""
+        self.on_promotion: Callable[[], object] | None = None
         self._lock = threading.Lock()
         self._holds = 0
         self._requests: set[Request] = set()
@@ -110,18 +117,27 @@ class Run:
             self.stop.settle(error)
             self.release()
 
+    def expire(self) -> None:
+        self.abort(DeadlineError(f"{self.name}: the run missed its deadline"))
+
+    def orphan(self, error: Error) -> None:
+        """Fails it in the child of a fork."""
+        self._lock, self.fence.run, self.error = threading.Lock(), None, error
+        self.stop.orphan(error)
+        self.fence.orphan(error)
+
     def finish(self, outcome: Fence) -> None:
-        if outcome.error is None:
+        if (error := outcome._error) is None:
             self._end(None)
         else:
-            self.abort(outcome.error)
+            self.abort(error)
 
     def _end(self, error: Error | None) -> None:
         fence = self.fence
         with self._lock:
             if fence.run is None:
                 return
-            fence.run, self._upstream = None, ()
+            fence.run, self._upstream, self.error = None, (), error
         if error is not None and fence.notice is None and not isinstance(error, CancelledError):
             fence.notice = Notice(error)
             self._notices.add(fence.notice)
@@ -157,7 +173,7 @@ class Run:
     def depend_on(self, fences: Sequence[Fence]) -> Fence:
         """A fence that succeeds when all of these have, and fails if the run is stopped first."""
         self._upstream = upstream = [fence for fence in fences if isinstance(fence, RunFence)]
-        self._promote_upstream()
+        _promote([fence.run for fence in upstream], self.priority)
         gate, joined = Fence(), all_of(fences)
         gate.follows = fences
         if record := self.fence.record:
@@ -184,18 +200,24 @@ class Run:
         with self._lock:
             self._requests.discard(request)
 
-    def _promote_upstream(self) -> None:
-        pending = list(self._upstream)
-        while pending:
-            if (run := pending.pop().run) is None:
+    def promote(self, priority: Priority) -> None:
+        _promote([self], priority)
+
+
+def _promote(pending: list[Run | None], priority: Priority) -> None:
+    """Raises the runs, and all that they wait for, to at least that priority."""
+    while pending:
+        if (run := pending.pop()) is None:
+            continue
+        with run._lock:
+            if run.priority >= priority:
                 continue
-            with run._lock:
-                if run.priority >= self.priority:
-                    continue
-                run.priority, requests = self.priority, list(run._requests)
-                pending += run._upstream
-            for request in requests:
-                request.promote(self.priority)
+            run.priority, requests = priority, list(run._requests)
+            pending += [fence.run for fence in run._upstream]
+        for request in requests:
+            request.promote(priority)
+        if (notify := run.on_promotion) is not None:
+            notify()
 
 
 def _caused_by(error: Error, name: str) -> Error:

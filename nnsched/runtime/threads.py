@@ -18,8 +18,6 @@ R = TypeVar("R")
 
 _WIDTH = 8
 """Threads for one batch of calls to devices."""
-_PATIENCE = 5.0
-"""Seconds that closing waits for jobs, which cannot be interrupted inside a device."""
 
 
 class Job(Fence, Generic[T]):
@@ -38,7 +36,7 @@ class Background:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._threads: dict[threading.Thread, Fence | None] = {}
-        self._closed = False
+        self._refusal: str | None = None
 
     def start(self, work: Callable[[Job[T]], T], discard: Callable[[T], object]) -> Job[T]:
         """`discard` receives a value that is no longer wanted by the time it is ready."""
@@ -57,8 +55,8 @@ class Background:
 
         thread = threading.Thread(target=perform, name="nnsched compile", daemon=True)
         with self._lock:
-            if self._closed:
-                raise BadStateError("the runtime is closed")
+            if self._refusal:
+                raise BadStateError(self._refusal)
             self._threads = {each: its for each, its in self._threads.items() if each.is_alive()}
             self._threads[thread] = job
             thread.start()
@@ -67,13 +65,19 @@ class Background:
     def abandon(self, reason: Error) -> None:
         """Fails the jobs in progress, and refuses new ones."""
         with self._lock:
-            self._closed = True
+            self._refusal = self._refusal or "the runtime is closed"
             jobs = [job for job in self._threads.values() if job]
         for job in jobs:
             job.settle(reason)
 
-    def join(self) -> None:
-        end = time.monotonic() + _PATIENCE
+    def orphan(self, error: Error) -> None:
+        """In the child of a fork."""
+        self._lock, self._refusal = threading.Lock(), str(error)
+        for job in filter(None, self._threads.values()):
+            job.orphan(error)
+
+    def join(self, patience: float) -> None:
+        end = time.monotonic() + patience
         for thread in list(self._threads):
             thread.join(max(end - time.monotonic(), 0))
 
@@ -113,6 +117,9 @@ class Alarms:
 
     def set(self, when: float, action: Callable[[], object], unless: Fence) -> None:
         """`when` is a `time.monotonic()` value. The alarm is withdrawn once `unless` has signalled."""
+        if when <= time.monotonic():
+            action()
+            return
         with self._changed:
             number = next(self._numbers)
             if len(self._times) > 2 * len(self._actions) + 64:

@@ -26,29 +26,16 @@ def _yield_once() -> Generator[None, None, None]:
     yield
 
 
-async def attend(done: Fence, stop: Callable[[Error], object]) -> None:
-    """Waits for work that must not outlive the wait: if interrupted, it stops the work and sees it end."""
-    try:
-        await done.wait()
-    except GeneratorExit:  # The coroutine is being closed, and may not await again.
-        _stop_sync(done, stop)
-        raise
-    except BaseException:
-        if not done.done():
-            stop(CancelledError("the task that waited for it was cancelled"))
-            await _outlast(done)
-        raise
+async def give_up(done: Fence, stop: Callable[[Error], object], interruption: BaseException) -> None:
+    """For a wait that was interrupted, on work that must not outlive it: stops the work and sees it end."""
+    if isinstance(interruption, GeneratorExit):  # The coroutine is being closed, and may not await again.
+        give_up_sync(done, stop)
+    elif not done.done():
+        stop(CancelledError("the task that waited for it was cancelled"))
+        await _outlast(done)
 
 
-def attend_sync(done: Fence, stop: Callable[[Error], object]) -> None:
-    try:
-        done.wait_sync()
-    except BaseException:
-        _stop_sync(done, stop)
-        raise
-
-
-def _stop_sync(done: Fence, stop: Callable[[Error], object]) -> None:
+def give_up_sync(done: Fence, stop: Callable[[Error], object]) -> None:
     if not done.done():
         stop(CancelledError("the wait for it was interrupted"))
         with suppress(Error):

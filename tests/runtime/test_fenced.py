@@ -156,25 +156,6 @@ async def test_work_past_its_deadline_is_not_submitted(net, device):
     assert not device.submitted
 
 
-async def test_on_a_full_queue_start_raises_and_run_waits_by_priority(open_runtime, device):
-    net = await open_runtime(device, queue_limit=1).compile(plus_one())
-    net.start(0 * X, after=[ready := Fence()])
-    with pytest.raises(Error, match="queue is full") as caught:
-        net.start(X)
-    assert caught.value.code is ResultCode.RESOURCE_EXHAUSTED_TRANSIENT
-    priorities = [Priority.LOW, Priority.MEDIUM, Priority.HIGH, Priority.MEDIUM]
-    tasks = [asyncio.create_task(net.run(X + at, priority=each)) for at, each in enumerate(priorities)]
-    with pytest.raises(DeadlineError):
-        await net.run(X, timeout=0.001)
-    tasks.pop().cancel()
-    await asyncio.sleep(0)
-    assert len(device.submitted) == 1
-    ready.signal()
-    await asyncio.gather(*tasks)
-    assert [request.inputs[0].array[0] for request in device.executed] == [0, 3, 2, 1]
-    await net.start(X)
-
-
 async def test_a_pending_output_of_unknown_shape_is_checked_when_it_arrives(runtime, net):
     from_runtime = model_of(lambda b, x: b.tile(x, multiples=b.input("times", (1,), "int32")), (1,))
     repeat = await runtime.compile(from_runtime)

@@ -1,5 +1,4 @@
 import asyncio
-import gc
 import threading
 import weakref
 
@@ -7,16 +6,11 @@ import anyio
 import numpy as np
 import pytest
 
-from nnsched import BadStateError, CancelledError, DeadlineError, Fence, Runtime
+from nnsched import BadStateError, CancelledError, DeadlineError, Fence, Priority, Runtime
 from nnsched.devices import CpuDevice, SimulatedDevice
-from tests.fakes import PATIENCE, FakeDevice, floats, plus_one, three_steps
+from tests.fakes import PATIENCE, FakeDevice, floats, plus_one, settle, three_steps
 
 X = floats(1, 2, 3)
-
-
-async def settle():
-    for _ in range(5):
-        await asyncio.sleep(0)
 
 
 async def test_a_cancelled_run_ends_only_when_the_device_has_let_go(runtime, device):
@@ -119,9 +113,11 @@ async def test_a_step_that_computes_inline_still_yields_once(runtime, device):
     asyncio.get_running_loop().call_soon((turn := Fence()).signal)
     assert (await net.run(X))[0].tolist() == net.run_sync({"x": X})[0].tolist() == [2, 3, 4]
     assert turn.done()
+    await net.run(X, timeout=PATIENCE, priority=Priority.HIGH)
+    with pytest.raises(DeadlineError):
+        await net.run(X, timeout=0)
     assert not device.submitted
-    await net.run(X, timeout=PATIENCE)
-    assert device.submitted
+    assert runtime.statistics().models["model"].succeeded == 3
 
 
 async def test_closing_a_net_drains_it_and_frees_it(runtime, device):
@@ -137,7 +133,6 @@ async def test_closing_a_net_drains_it_and_frees_it(runtime, device):
     await closing
     assert (execution.done(), device.steps[0].closed) == (True, True)
     step = weakref.ref(device.steps.pop())
-    gc.collect()
     assert step() is None
 
 

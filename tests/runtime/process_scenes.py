@@ -1,0 +1,152 @@
+"""Programs for test_process.py, each of which needs a process to itself."""
+
+import asyncio
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from nnsched import BadStateError, Fence, Runtime
+from nnsched.devices import CpuDevice
+from tests.fakes import FakeDevice, floats, model_of, plus_one
+
+X = floats(1, 2, 3)
+
+
+def endless():
+    """Loops in native code for 15 s, given `**FOR_LONG`."""
+    condition = model_of(lambda b, x: b.less(x, 1), (1,))
+    body = model_of(lambda b, x: b.mul(x, 2), (1,))
+    return model_of(lambda b, x: b.while_(x, condition=condition, body=body), (1,))
+
+
+ZERO, FOR_LONG = np.zeros(1, np.float32), {"loop_timeout": 15}
+
+
+def interrupt_soon():
+    threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+
+def interrupted_runs():
+    import trio
+
+    async def main(runtime):
+        async with runtime:
+            net = await runtime.compile(endless())
+            interrupt_soon()
+            await net.run(ZERO, **FOR_LONG)
+
+    def blocking(runtime):
+        with runtime:
+            net = runtime.compile_sync(endless())
+            interrupt_soon()
+            net.run_sync(ZERO, **FOR_LONG)
+
+    for program in (blocking, lambda each: asyncio.run(main(each)), lambda each: trio.run(main, each)):
+        with pytest.raises(KeyboardInterrupt):
+            program(runtime := Runtime([CpuDevice(threads=2)]))
+        assert runtime.statistics().models["model"].cancelled == 1
+
+
+def interrupts_at_any_moment():
+    """An interrupt at each call in turn, for as long as the caller's thread has any to make."""
+    with Runtime([CpuDevice(threads=1)]) as runtime:
+        net = runtime.compile_sync(plus_one())
+        for run in (lambda: net.run_sync(X, **FOR_LONG), lambda: net.run_sync(X), lambda: net.start(X)):
+            moment = 0
+            while is_interrupted_at(moment, run):
+                moment += 1
+            assert moment > 5
+        assert net.run_sync(X, **FOR_LONG)[0].tolist() == [2, 3, 4]
+        net.close()
+
+
+def is_interrupted_at(moment, action):
+    calls = iter(range(moment))
+
+    def count(_frame, event, _argument):
+        if event == "call" and next(calls, None) is None:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    try:
+        sys.setprofile(count)
+        action()
+        sys.setprofile(None)
+    except KeyboardInterrupt:
+        return True
+    return False
+
+
+def interrupted_compile():
+    device = FakeDevice()
+    device.prepare = lambda *_: (interrupt_soon(), time.sleep(1000))
+    with pytest.raises(KeyboardInterrupt), Runtime([device]) as runtime:
+        runtime.compile_sync(plus_one())
+
+
+def exit_with_work_in_flight():
+    net = Runtime([CpuDevice(threads=2)]).compile_sync(endless())
+    for _ in range(20):
+        net.start(ZERO, **FOR_LONG)
+    net.start(ZERO, after=[Fence()])
+    hung = FakeDevice(prompt=False)
+    hung.go.clear()
+    Runtime([hung]).compile_sync(plus_one()).start(X)
+    hung.entered.wait_sync()
+
+
+def compute(model, devices=None):
+    with Runtime(devices) as runtime:
+        return runtime.compile_sync(model).run_sync(X, **FOR_LONG)[0].tolist()
+
+
+def in_a_child(action):
+    """The child leaves by the interpreter's own exit."""
+    if not (child := os.fork()):
+        action()
+        sys.exit()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def forks():
+    model, cpu = plus_one(), CpuDevice(threads=2)
+
+    def works():
+        assert compute(model, [cpu]) == [2, 3, 4]
+
+    in_a_child(works), works(), in_a_child(works)
+    with Runtime([cpu]) as runtime:
+        net = runtime.compile_sync(model)
+        stream, pending = net.burst(), net.start(X, after=[ready := Fence()])
+        runtime.compile_sync(endless()).start(ZERO, **FOR_LONG)
+
+        def refuses():
+            uses = [lambda: net.run_sync(X), lambda: asyncio.run(net.run(X)), lambda: net.start(X), net.burst]
+            uses += [
+                lambda: stream.run_sync(X),
+                pending.wait_sync,
+                lambda: runtime.compile_sync(model),
+                works,
+            ]
+            for use in uses:
+                with pytest.raises(BadStateError, match="fork"):
+                    use()
+            pending.cancel(), net.close(), asyncio.run(runtime.aclose())
+            assert compute(model) == [2, 3, 4]
+
+        in_a_child(refuses)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.apply(compute, [model]) == [2, 3, 4]
+        ready.signal()
+        assert pending.wait_sync()[0].tolist() == [2, 3, 4]
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background inherits none.
+    globals()[sys.argv[1]]()

@@ -1,0 +1,30 @@
+"""Ctrl-C, exit and fork. A scene that hangs runs into the timeout, and one that crashes has a status."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    "scene",
+    [
+        "interrupted_runs",
+        "interrupts_at_any_moment",
+        "interrupted_compile",
+        "exit_with_work_in_flight",
+        "forks",
+    ],
+)
+def test_the_process_ends_cleanly(scene):
+    command = [
+        sys.executable,
+        "-W",
+        "ignore::DeprecationWarning",
+        "-m",
+        "tests.runtime.process_scenes",
+        scene,
+    ]
+    ended = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=90)
+    assert (ended.returncode, ended.stderr) == (0, "")
