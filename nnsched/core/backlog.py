@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Generic, TypeVar
 
 from nnsched.core.policy import Priority
@@ -54,6 +54,9 @@ class Backlog(Generic[T]):
     def __len__(self) -> int:
         return len(self._places)
 
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._places)
+
     def add(self, item: T, priority: Priority, deadline: float | None) -> None:
         """An item that is already here moves."""
         self.discard(item)
@@ -61,9 +64,11 @@ class Backlog(Generic[T]):
         lane.items[ticket] = item
         heapq.heappush(lane.by_deadline, (math.inf if deadline is None else deadline, ticket))
 
-    def discard(self, item: T) -> None:
+    def discard(self, item: T) -> bool:
+        """Says whether it was here."""
         if place := self._places.pop(item, None):
             place[0].remove(place[1])
+        return place is not None
 
     def pop(self, now: float) -> T:
         """The backlog must not be empty."""

@@ -21,7 +21,6 @@ class Job(Fence):
     """Signals when all that the job was to wait for has."""
     is_gated = False
     """Whether it is held in a slot until Python releases it."""
-    is_queued = False
     admitted_as: Priority | None = None
     slot: int | None = None
     frame: Frame

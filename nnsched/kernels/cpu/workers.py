@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from nnsched.core.backlog import Backlog
 from nnsched.core.errors import BadStateError, CancelledError, Error, as_error
 from nnsched.core.fence import Fence, all_of
 from nnsched.core.policy import Priority
@@ -43,7 +44,7 @@ class Workers:
         self._slotted: dict[int, Job] = {}
         self._admitted: dict[Priority | None, int] = dict.fromkeys((*Priority, None), 0)
         """None counts those that were held."""
-        self._waiting: dict[Priority, list[tuple[int, int, Job]]] = {priority: [] for priority in Priority}
+        self._waiting = {priority: Backlog[Job]() for priority in Priority}
         self._unheld: dict[Job, Sequence[Fence]] = {}
         self._arrivals = itertools.count()
         self._is_closed = False
@@ -95,9 +96,9 @@ class Workers:
     def promote(self, job: Job, priority: Priority) -> None:
         chores: _Chores = []
         with self._lock:
-            job.priority = priority
-            if job.is_queued:
-                self._enqueue(job, chores)  # Its older entry will be skipped.
+            was_waiting, job.priority = self._waiting[job.priority].discard(job), priority
+            if was_waiting:
+                self._enqueue(job, chores)
             elif job.slot is not None and not job.stopped_by:
                 self._board.rerank(job.slot, job.rank)
         _do(chores)
@@ -107,6 +108,7 @@ class Workers:
         with self._lock:
             job.stopped_by = job.stopped_by or reason or CancelledError("the run was cancelled")
             self._unheld.pop(job, None)
+            self._waiting[job.priority].discard(job)
             if job.slot is not None and not self._board.stop(job.slot):
                 return
             self._open_gate(job)
@@ -115,7 +117,7 @@ class Workers:
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            queued = (job for queue in self._waiting.values() for *_, job in queue)
+            queued = (job for queue in self._waiting.values() for job in queue)
             jobs = [*self._unheld, *queued, *self._slotted.values()]
         for job in jobs:
             self.stop(job, BadStateError("the CPU device was closed"))
@@ -126,16 +128,14 @@ class Workers:
                 thread.join()
 
     def _enqueue(self, job: Job, chores: _Chores) -> None:
-        job.is_queued = True
-        heapq.heappush(self._waiting[job.priority], (job.rank, next(self._arrivals), job))
-        self._admit(job.priority, chores)
+        if self._admitted[job.priority] >= self._per_priority:
+            self._waiting[job.priority].add(job, job.priority, job.deadline)
+        elif slot := self._seat(job, job.priority, chores):
+            self._board.launch(slot)
 
     def _admit(self, priority: Priority, chores: _Chores) -> None:
-        waiting = self._waiting[priority]
-        while waiting and self._admitted[priority] < self._per_priority:
-            job = heapq.heappop(waiting)[-1]
-            if job.is_queued and (slot := self._seat(job, priority, chores)):
-                self._board.launch(slot)
+        while self._waiting[priority] and self._admitted[priority] < self._per_priority:
+            self._enqueue(self._waiting[priority].pop(time.monotonic()), chores)
 
     def _hold(self, chores: _Chores) -> None:
         while self._unheld and self._admitted[None] < _MAX_HELD:
@@ -150,7 +150,6 @@ class Workers:
 
     def _seat(self, job: Job, admitted_as: Priority | None, chores: _Chores) -> int | None:
         """Gives the job an arena and a slot, unless it cannot or need not run."""
-        job.is_queued = False
         if job.stopped_by:
             return None
         try:

@@ -80,11 +80,9 @@ def finish(
             channel, is_last = (vector + column) * lanes, column == len(tile[row]) - 1
             residual = None
             if ending.residual:
-                address = (
-                    out.residual + pixel_offset(pixels, row, RESIDUAL) + channel * size_of(ending.residual)
-                )
+                offset = pixel_offset(pixels, row, RESIDUAL) + channel * size_of(ending.residual)
                 count = out.residual_channels - channel if is_last or not ending.quantized else None
-                residual = as_float(load(address, ending.residual, count), ending.residual)
+                residual = as_float(load(out.residual + offset, ending.residual, count), ending.residual)
             scale = scales[column] if scales else None
             value = (_quantized if ending.quantized else _real)(ending, out, value, scale, residual)
             store(to + column * out.block, value, out.channels - channel if is_last else None)

@@ -49,9 +49,8 @@ def product(rows: int, columns: int, group: int, dot: dots.Dot, ending: Ending) 
     sums_bytes, step_bytes, tile_bytes = columns * vector_bytes, columns * dot.step_bytes, rows * PIXEL_BYTES
 
     def across(weights: Value, panel_bytes: Value, size: int) -> list[Value]:
-        return [
-            weights + at * panel_bytes + column * size for at in range(group) for column in range(columns)
-        ]
+        panels = (weights + at * panel_bytes for at in range(group))
+        return [panel + column * size for panel in panels for column in range(columns)]
 
     @staged
     def begin(weights: Value, panel_bytes: Value, source: Value, pixels: Value) -> Any:
@@ -71,9 +70,7 @@ def product(rows: int, columns: int, group: int, dot: dots.Dot, ending: Ending) 
 
     @staged
     def end(p: Any, turn: Value, tile: Any, weights: Value, pixels: Value, vector: Value) -> None:
-        scales = (
-            [load(each) for each in across(weights, p.panel_bytes, vector_bytes)] if dot.is_scaled else ()
-        )
+        scales = [load(each) for each in across(weights, p.panel_bytes, vector_bytes) if dot.is_scaled]
         out = p.out._replace(target=p.out.target + turn * p.repeat.target)
         finish(ending, out, tile, pixels, vector, scales)
 
