@@ -1,9 +1,13 @@
 """A record of when runs queued, waited for fences and computed. Times are `time.monotonic()` values."""
 
+import json
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from nnsched.core.errors import FileError, require
 from nnsched.core.fence import Fence, all_of
 from nnsched.core.policy import Priority
 
@@ -44,6 +48,16 @@ class Trace:
 
     def __init__(self) -> None:
         self.runs: list[RunRecord] = []
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a JSON file that Perfetto opens. Runs may still be in flight."""
+        from nnsched.runtime.perfetto import trace_events
+
+        require(isinstance(path, str | os.PathLike), f"a trace is saved to a path, not to {path!r}")
+        try:
+            Path(path).write_text(json.dumps(trace_events(list(self.runs), time.monotonic())))
+        except OSError as failure:
+            raise FileError(f"{path}: cannot write it: {failure.strerror}") from failure
 
 
 def stamp(record: RunRecord | StepRecord, moment: str, fences: Sequence[Fence]) -> None:
