@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from nnsched.cli import bench, check, demo, devices, explain, run, terminal, warm
+from nnsched.cli import bench, check, demo, devices, explain, run, terminal, verify, warm
 from nnsched.core.errors import as_error
 
 _app = typer.Typer(
@@ -16,7 +16,8 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (demo.demo, run.run, explain.explain, bench.bench, devices.devices, check.check, warm.warm):
+_WITH_A_MODEL = run.run, explain.explain, verify.verify, bench.bench, warm.warm
+for _command in (demo.demo, *_WITH_A_MODEL, devices.devices, check.check):
     _app.command()(_command)
 
 

@@ -1,16 +1,14 @@
 """nnsched bench"""
 
 import time
+from functools import partial
 from typing import Annotated
 
 import numpy as np
 import typer
 
 from nnsched.cli import options, terminal
-from nnsched.cli.files import read_inputs
-from nnsched.core.errors import require
-from nnsched.graph.types import Array
-from nnsched.runtime.tensors import TensorInfo
+from nnsched.cli.files import random_inputs, read_inputs
 
 
 def bench(
@@ -24,18 +22,24 @@ def bench(
     threads: options.ThreadsOption = None,
     shapes: options.ShapesOption = None,
     signature: options.SignatureOption = None,
+    trace_file: options.TraceOption = None,
 ) -> None:
     """Time a model's runs, on the inputs given or on random ones."""
     started, seconds = time.perf_counter(), []
-    with options.compiled(
+    with options.set_up(
         model, devices, threads=threads, placement=placement, goal=goal, signature=signature, shapes=shapes
-    ) as net:
+    ) as setup:
+        net = setup.compile()
         compiling = time.perf_counter() - started
-        arrays = read_inputs(inputs, net.inputs) if inputs else [_made_up(info) for info in net.inputs]
-        with terminal.counting("Running", range(warmup + runs)) as rounds:
+        arrays = read_inputs(inputs, net.inputs) if inputs else random_inputs(net.inputs)
+        with (
+            options.tracing(trace_file, setup.runtime.devices) as trace,
+            terminal.counting("Running", range(warmup + runs)) as rounds,
+        ):
+            run = net.run_sync if trace is None else partial(net.run_sync, trace=trace)
             for _ in rounds:
                 started = time.perf_counter()
-                net.run_sync(*arrays)
+                run(*arrays)
                 seconds.append(time.perf_counter() - started)
     used = dict.fromkeys(options.label(step.device) for step in net.plan.steps)
     terminal.say(f"{net.name} on {', '.join(used)}: loaded and compiled in {terminal.duration(compiling)}")
@@ -44,13 +48,3 @@ def bench(
         ["runs", "least", "median", "90%", "99%"],
         [[f"{runs}{' (simulated)' * options.rests_on_simulation(net)}", *figures]],
     )
-
-
-def _made_up(info: TensorInfo) -> Array:
-    """Plain integers may be indices or sizes, so they stay zero."""
-    require(info.type.is_static, f"input {info} has no known shape; give --shape, or a file")
-    shape, rng = info.type.extents, np.random.default_rng(0)
-    if info.is_quantized:
-        limits = np.iinfo(info.dtype)
-        return np.asarray(rng.integers(limits.min, limits.max, shape), info.dtype)
-    return np.asarray(rng.random(shape) if info.dtype.kind == "f" else np.zeros(shape), info.dtype)

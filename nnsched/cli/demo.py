@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from nnsched.cli import options, terminal
-from nnsched.cli.explain import show_plan
+from nnsched.cli.plan_text import show_plan
 from nnsched.core.errors import Error
 from nnsched.graph.types import Array
 from nnsched.runtime.net import Net
@@ -21,8 +21,9 @@ def demo() -> None:
     with np.load(_DATA / "digits.npz") as digits:
         images, labels = digits["images"], digits["labels"]
     devices = [str(_DATA / "hidl-1.0.toml"), "aidl-1", "cpu"]
-    with options.compiled(_DATA / "digits.tflite", devices, placement=options.Placement.ANDROID) as net:
-        show_plan(net)
+    with options.set_up(_DATA / "digits.tflite", devices, placement=options.Placement.ANDROID) as setup:
+        net = setup.compile()
+        show_plan({"model": net.name, **net.plan.explain()})
         scores = np.concatenate([result[0] for result in asyncio.run(_run_all(net, images))])
     answers = scores.argmax(axis=1)
     terminal.heading(f"{len(images)} digits that the model was not trained on, all run at once")

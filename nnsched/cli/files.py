@@ -52,6 +52,21 @@ def read_inputs(
     return [found[at] for at in range(len(infos))]
 
 
+def random_inputs(infos: Sequence[TensorInfo], seed: int = 0) -> list[Array]:
+    rng = np.random.default_rng(seed)
+    return [_random_input(info, rng) for info in infos]
+
+
+def _random_input(info: TensorInfo, rng: np.random.Generator) -> Array:
+    """Plain integers may be indices or sizes, so they stay zero."""
+    require(info.type.is_static, f"input {info} has no known shape; give --shape, or a file")
+    shape = info.type.extents
+    if info.is_quantized:
+        limits = np.iinfo(info.dtype)
+        return np.asarray(rng.integers(limits.min, limits.max, shape), info.dtype)
+    return np.asarray(rng.random(shape) if info.dtype.kind == "f" else np.zeros(shape), info.dtype)
+
+
 def _read_archive(path: Path, infos: Named[TensorInfo]) -> dict[int, Array]:
     with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
         names = archive.files
@@ -88,6 +103,11 @@ def read_labels(path: Path) -> list[str]:
             raise BadDataError("it is not UTF-8 text; save it in that encoding") from None
         require(text, "it has no labels")
         return [line.strip() for line in text.split("\n")]
+
+
+def write_text(path: Path, text: str) -> None:
+    with _handling(path, "write"):
+        path.write_text(text, "utf-8")
 
 
 def write_outputs(path: Path, outputs: Named[Array]) -> None:

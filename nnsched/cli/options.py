@@ -1,10 +1,11 @@
-"""The options that several commands share, and the compiled net that they describe."""
+"""The options that several commands share, and what they set up."""
 
 import pkgutil
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -15,9 +16,14 @@ from nnsched.cli import terminal
 from nnsched.core.errors import BadDataError, as_error, concerning, require
 from nnsched.core.policy import ExecutionPreference
 from nnsched.devices import CpuDevice, Device, ReferenceDevice, SimulatedDevice
+from nnsched.graph.graph import Graph
 from nnsched.model.load import load
+from nnsched.model.model import Model
+from nnsched.ops.inference import with_shapes
+from nnsched.runtime.arguments import compile_shapes
 from nnsched.runtime.net import Net
 from nnsched.runtime.runtime import Runtime
+from nnsched.runtime.trace import Trace
 
 DEVICE_HELP = "cpu, reference, a stock profile such as hidl-1.2, a profile's file, or MODULE:CLASS."
 
@@ -46,8 +52,11 @@ DevicesOption = Annotated[
 ]
 ThreadsOption = Annotated[int | None, typer.Option(min=1, max=1024, help="For the CPU. [default: all cores]")]
 PlacementOption = Annotated[Placement, typer.Option(help="Least predicted time, or as Android would.")]
-GoalOption = Annotated[Goal, typer.Option("--prefer", help="What the placement aims for.")]
+GoalOption = Annotated[Goal, typer.Option("--preference", help="What the placement aims for.")]
 SignatureOption = Annotated[str | None, typer.Option(metavar="NAME", help="One of the file's entry points.")]
+TraceOption = Annotated[
+    Path | None, typer.Option("--trace", metavar="FILE", help="Record a trace that Perfetto opens.")
+]
 ShapesOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -87,8 +96,30 @@ def rests_on_simulation(net: Net) -> bool:
     return any(is_simulated(step.device) for step in net.plan.steps)
 
 
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """A model on some devices, as the options describe it."""
+
+    model: Model
+    runtime: Runtime
+    shapes: dict[str, tuple[int, ...]] | None
+    placement: Placement
+    preference: ExecutionPreference
+
+    def compile(self) -> Net:
+        with terminal.working(f"Compiling {self.model.name}"):
+            return self.runtime.compile_sync(
+                self.model, shapes=self.shapes, placement=self.placement.value, preference=self.preference
+            )
+
+    def graph(self) -> Graph:
+        with concerning(self.model.name):
+            shapes = self.shapes and compile_shapes(self.model, self.shapes)
+            return with_shapes(self.model.graph, shapes) if shapes else self.model.graph
+
+
 @contextmanager
-def compiled(
+def set_up(
     path: Path,
     devices: Sequence[str] | None = None,
     *,
@@ -97,22 +128,33 @@ def compiled(
     goal: Goal = Goal.FAST_SINGLE_ANSWER,
     signature: str | None = None,
     shapes: Sequence[str] | None = None,
-) -> Iterator[Net]:
+) -> Iterator[Setup]:
     chosen = [device_from(text, threads) for text in devices or ["cpu"]]
     require(len({device.name for device in chosen}) == len(chosen), "two of the devices have the same name")
+    named = dict(map(_named_shape, shapes)) if shapes else None
+    model = load(path, signature=signature)
     with Runtime(chosen) as runtime:
-        with terminal.working(f"Compiling {path.name}"):
-            try:
-                net = runtime.compile_sync(
-                    load(path, signature=signature),
-                    shapes=dict(map(_named_shape, shapes)) if shapes else None,
-                    placement=placement.value,
-                    preference=ExecutionPreference[goal.name],
-                )
-            except BadDataError as error:
-                error.args = (str(error).replace("CpuDevice() to the devices", "--device cpu"),)
-                raise
-        yield net
+        try:
+            yield Setup(model, runtime, named, placement, ExecutionPreference[goal.name])
+        except BadDataError as error:
+            error.args = (str(error).replace("CpuDevice() to the devices", "--device cpu"),)
+            raise
+
+
+@contextmanager
+def tracing(path: Path | None, devices: Sequence[Device]) -> Iterator[Trace | None]:
+    """Saves the trace even if a run fails, when it is needed most."""
+    if path is None:
+        yield None
+        return
+    trace, labels = Trace(), {device.name: label(device) for device in devices}
+    try:
+        yield trace
+    finally:
+        for run in trace.runs:
+            for step in run.steps:
+                step.device = labels[step.device]
+        trace.save(path)
 
 
 def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:

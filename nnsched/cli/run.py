@@ -30,15 +30,20 @@ def run(
     ] = None,
     devices: options.DevicesOption = None,
     placement: options.PlacementOption = options.Placement.COST,
+    goal: options.GoalOption = options.Goal.FAST_SINGLE_ANSWER,
     threads: options.ThreadsOption = None,
     signature: options.SignatureOption = None,
+    trace_file: options.TraceOption = None,
 ) -> None:
     """Run a model once, and show or save its outputs."""
     normalization, names = normalization_from(mean, std), read_labels(labels) if labels else []
-    with options.compiled(model, devices, threads=threads, placement=placement, signature=signature) as net:
+    with options.set_up(
+        model, devices, threads=threads, placement=placement, goal=goal, signature=signature
+    ) as setup:
+        net = setup.compile()
         arrays = read_inputs(inputs or [], net.inputs, normalization)
-        with terminal.working("Running"):
-            results = net.run_sync(*arrays)
+        with options.tracing(trace_file, setup.runtime.devices) as trace, terminal.working("Running"):
+            results = net.run_sync(*arrays, trace=trace)
     if output is not None:
         write_outputs(output, results)
     _show(net.outputs, results, names, top)

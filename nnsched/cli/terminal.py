@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+from rich import filesize
 from rich.console import Console
 from rich.padding import Padding
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -20,12 +21,18 @@ _UNWRAPPED = 10_000
 """The width of output that goes to a file or a pipe."""
 
 
-def _text(value: object, style: str = "") -> Text:
+def printable(text: str) -> str:
+    """Spells out whatever could move the cursor, or reorder or hide the text around it."""
+
     def shown(character: str) -> str:
         harmless = character.isprintable() or unicodedata.category(character) == "Zs"
         return character if harmless else ascii(character)[1:-1]
 
-    return Text("".join(map(shown, str(value))), style)
+    return text if text.isprintable() else "".join(map(shown, text))
+
+
+def _text(value: object, style: str = "") -> Text:
+    return Text(printable(str(value)), style)
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -60,6 +67,10 @@ def duration(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.2f} s"
     return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} µs"
+
+
+def size(count: int) -> str:
+    return filesize.decimal(count).replace("bytes", "B").replace("byte", "B")
 
 
 @contextmanager

@@ -25,5 +25,5 @@ def warm(
     except OSError as failure:
         raise FileError(f"cannot write to {folder}: {failure.strerror}; set NNSCHED_CACHE_DIR") from failure
     for model in models:
-        with options.compiled(model, threads=threads, signature=signature, shapes=shapes) as net:
-            terminal.say(f"The kernels of {net.name} are in {folder}")
+        with options.set_up(model, threads=threads, signature=signature, shapes=shapes) as setup:
+            terminal.say(f"The kernels of {setup.compile().name} are in {folder}")

@@ -3,11 +3,18 @@
 from dataclasses import asdict
 from typing import Any
 
-from nnsched.graph.graph import Operation
+from nnsched.core.levels import FeatureLevel
+from nnsched.devices.simulated import SimulatedDevice
+from nnsched.graph.graph import Graph, Operation
+from nnsched.ops.calls import feature_level
 from nnsched.plan.layout import lay_out
 from nnsched.plan.plan import ControlFlow, Partition, Plan, Step
 
 Json = dict[str, Any]
+
+_VERSION = 1
+_ANDROID = dict(zip(FeatureLevel, ("8.1", "9", "10", "11", "12", "13", "13", "13"), strict=True))
+"""The first release that ships with each level."""
 
 
 def explain(plan: Plan) -> Json:
@@ -15,11 +22,15 @@ def explain(plan: Plan) -> Json:
     _add(found, plan, plan.main, "main")
     graph = plan.main.graph
     return {
+        "version": _VERSION,
         "placement": plan.placement,
+        "simulated": any(step["simulated"] for step in found["steps"]),
         "predicted_seconds": plan.predicted_seconds,
+        "android": _oldest_android(graph),
         "inputs": [_tensor(plan.main, index) for index in graph.inputs],
         "outputs": [_tensor(plan.main, index) for index in graph.outputs],
         **found,
+        "warnings": list(plan.warnings),
         "fallbacks": [
             {
                 "device": each.device.name,
@@ -32,6 +43,18 @@ def explain(plan: Plan) -> Json:
     }
 
 
+def _oldest_android(graph: Graph) -> Json:
+    """The first release that takes every operation, and the operations that rule out those before it."""
+    levels = {operation: feature_level(graph, operation) for operation in graph.operations}
+    needed = None if None in levels.values() else max(filter(None, [FeatureLevel.HIDL_1_0, *levels.values()]))
+    deciding = (operation for operation, level in levels.items() if level == needed != FeatureLevel.HIDL_1_0)
+    return {
+        "release": needed and _ANDROID[needed],
+        "feature_level": needed and int(needed),
+        "operations": [asdict(operation.origin) for operation in deciding],
+    }
+
+
 def _add(found: Json, plan: Plan, partition: Partition, scope: str) -> None:
     layout, results = lay_out(partition, partition.graph), set(partition.graph.outputs)
     if layout.pool_size:
@@ -40,12 +63,13 @@ def _add(found: Json, plan: Plan, partition: Partition, scope: str) -> None:
         for index in stage.outputs:
             if index not in results:
                 at = layout.temporaries.get(index)
-                place = {"offset": at and at.offset, "padded_length": at and at.length + at.extra}
+                place = {"offset": at and at.offset, "length": at and at.length}
+                place["padded_length"] = at and at.length + at.extra
                 found["temporaries"].append({"scope": scope, **_tensor(partition, index), **place})
         if isinstance(stage, Step):
             found["steps"].append({"scope": scope, **_step(plan, partition, stage)})
             continue
-        found["control_flow"].append({"scope": scope, **_operation(plan, stage.operation)})
+        found["control_flow"].append({"scope": scope, **_operation(plan, partition.graph, stage.operation)})
         parts = ("then", "else") if stage.operation.kind == "IF" else ("condition", "body")
         for part, body in zip(parts, stage.bodies, strict=True):
             _add(found, plan, body, f"{scope}/{stage.operation.origin.index}/{part}")
@@ -56,13 +80,18 @@ def _step(plan: Plan, partition: Partition, step: Step) -> Json:
     return {
         "index": step.index,
         "device": step.device.name,
+        "simulated": isinstance(step.device, SimulatedDevice),
         "feature_level": int(step.device.feature_level),
         "after": [index for at in step.after for index in _indices(partition.stages[at])],
+        "predicted_start": step.predicted_start,
+        "predicted_seconds": step.predicted_seconds,
+        "transfer_bytes": step.transfer_bytes,
+        "transfer_seconds": step.transfer_seconds,
         "preference": asdict(step.preference),
         "inputs": list(step.inputs),
         "outputs": list(step.outputs),
         "operations": [
-            {**_operation(plan, operation), "interpreted": operation.origin in interpreted}
+            {**_operation(plan, partition.graph, operation), "interpreted": operation.origin in interpreted}
             for operation in step.operations
         ],
     }
@@ -74,12 +103,15 @@ def _indices(stage: Step | ControlFlow) -> list[int]:
     return [step.index for body in stage.bodies for step in body.steps()]
 
 
-def _operation(plan: Plan, operation: Operation) -> Json:
-    choice = plan.choices[operation]
+def _operation(plan: Plan, graph: Graph, operation: Operation) -> Json:
+    choice, level = plan.choices[operation], feature_level(graph, operation)
     return {
         "index": operation.origin.index,
         "name": operation.origin.name,
         "kind": operation.kind,
+        "feature_level": level and int(level),
+        "inputs": [_operand(graph, index) for index in operation.reads],
+        "outputs": [_operand(graph, index) for index in operation.outputs],
         "reason": choice.reason,
         "rejections": [
             {"device": each.device.name, "declined": each.declined, "reason": each.reason}
@@ -88,12 +120,15 @@ def _operation(plan: Plan, operation: Operation) -> Json:
     }
 
 
+def _operand(graph: Graph, index: int) -> Json:
+    tensor = graph.tensors[index]
+    return {"tensor": index, "name": tensor.name, "type": str(tensor.type)}
+
+
 def _tensor(partition: Partition, index: int) -> Json:
-    tensor, boundary = partition.graph.tensors[index], partition.boundaries[index]
+    boundary = partition.boundaries[index]
     return {
-        "tensor": index,
-        "name": tensor.name,
-        "type": str(tensor.type),
+        **_operand(partition.graph, index),
         "preference": asdict(boundary.preference),
         "roles": [asdict(role) for role in boundary.roles],
     }

@@ -9,37 +9,16 @@ import numpy as np
 import pytest
 
 import nnsched
-from nnsched.cli import main
 from tests.data import data_path
-from tests.tflite_files import operator, subgraph, tensor, write
 
 PACKAGE = Path(nnsched.__file__).parent
 DIGITS = PACKAGE / "cli" / "demo_data" / "digits.tflite"
 
 
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    """Runs a command in a folder that holds sub.tflite, which subtracts b from a, and its inputs."""
-    monkeypatch.chdir(tmp_path)
-    a, b, out = tensor((1, 3), name="a"), tensor((1, 3), name="b"), tensor((1, 3), name="[red]\x1b[2J:smile:")
-    Path("sub.tflite").write_bytes(write(subgraph([a, b], [out], [operator("SUB", [a, b], [out])])))
-    np.save("a.npy", np.array([[5, 9, 7]], np.float32))
-    np.save("b.npy", np.ones(3))
-
-    def run(*arguments, status=0):
-        with pytest.raises(SystemExit) as exited:
-            main([str(each) for each in arguments])
-        printed = capsys.readouterr()
-        assert (exited.value.code or 0) == status, printed.err
-        return printed.err if status else re.sub(" +", " ", printed.out)
-
-    return run
-
-
 def test_the_demo_crosses_three_devices_and_is_right():
     command = [sys.executable, "-m", "nnsched", "demo"]
     printed = subprocess.run(command, cwd=PACKAGE.parent, capture_output=True, text=True, check=True).stdout
-    assert re.findall(r"Step \d on ([\w.-]+)", printed) == ["hidl-1.0", "aidl-1", "cpu", "hidl-1.0"]
+    assert re.findall(r"^ \d +([a-z][\w.-]+)", printed, re.M) == ["hidl-1.0", "aidl-1", "cpu", "hidl-1.0"]
     assert re.search(r"input +image .*\(64, 1\)", printed)
     assert "10 of 10 are right" in printed
 
@@ -61,13 +40,20 @@ def test_archives_go_by_name_and_outputs_are_saved(cli):
         assert saved["[red]\x1b[2J:smile:"].tolist() == [[4, 8, 6]]
 
 
-def test_explain_gives_reasons_and_versioned_json(cli):
-    arguments = "explain", DIGITS, "-d", "hidl-1.0", "-d", "cpu", "--placement", "android"
-    assert "not hidl-1.0: it needs feature level 30" in cli(*arguments)
-    plan = json.loads(cli(*arguments, "--json", "--shape", "image=4,8,8,1"))
-    assert (plan["version"], plan["simulated"], plan["inputs"][0]["type"]) == (1, True, "float32[4, 8, 8, 1]")
-    assert [step["device"] for step in plan["steps"]] == ["hidl-1.0", "cpu", "hidl-1.0"]
-    assert "\x1b" not in cli("explain", "sub.tflite")
+@pytest.mark.parametrize(("command", "runs"), [("run a.npy b.npy", 1), ("bench --runs 2 --warmup 1", 3)])
+def test_a_trace_has_every_run(cli, command, runs):
+    name, *options = command.split()
+    cli(name, "sub.tflite", *options, "-d", "aidl-1", "--preference", "low-power", "--trace", "t.json")
+    events = json.loads(Path("t.json").read_text())["traceEvents"]
+    assert [each["name"] for each in events].count("sub.tflite step 0") == runs
+    assert {"name": "device aidl-1 (simulated)"} in [each.get("args") for each in events]
+
+
+def test_verify_names_a_corrupted_operation(cli):
+    assert "hidl-1.0 (simulated) agrees with the reference" in cli("verify", DIGITS, "-d", "hidl-1.0")
+    Path("npu.toml").write_text("feature_level = 31\n[faults]\ncorrupt = 2")
+    complaint = cli("verify", DIGITS, "-d", "reference", "-d", "npu.toml", status=1)
+    assert re.match(r"error: digits.tflite on npu: operation 2 \(\w+\): .* by up to \d", complaint)
 
 
 def test_simulated_figures_are_labelled(cli):
@@ -124,6 +110,11 @@ def test_the_manuals_device_passes_the_check_and_a_broken_one_fails(cli, monkeyp
         ("explain sub.tflite -d hidl-1.0", r"operation 0 \(SUB\).*Add --device cpu"),
         ("explain sub.tflite -d cpu -d cpu", "same name"),
         ("explain sub.tflite --shape 1,3", "--shape takes"),
+        ("explain sub.tflite a.npy b.npy", "only with --measure"),
+        ("explain sub.tflite --require-device npu", "the devices are cpu"),
+        ("explain sub.tflite --html no/plan.html", "no/plan.html: cannot write it"),
+        ("run sub.tflite a.npy b.npy --trace no/t.json", "no/t.json: cannot write it"),
+        ("verify sub.tflite -d hidl-1.0", "nothing was verified"),
         ("check gpu", "stock profiles are hidl-1.0"),
         ("check nowhere:Device", "No module named 'nowhere'"),
     ],

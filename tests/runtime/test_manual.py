@@ -16,7 +16,9 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
-@pytest.mark.parametrize("page", ["api.md", "faults.md", "memory-preferences.md", "scheduling.md"])
+@pytest.mark.parametrize(
+    "page", ["api.md", "inspecting.md", "faults.md", "memory-preferences.md", "scheduling.md"]
+)
 def test_the_code_on_a_page_runs(page, backend):
     source = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL))
     assert "assert" in source
