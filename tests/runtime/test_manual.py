@@ -20,7 +20,8 @@ ROOT = Path(__file__).parents[2]
     "page", ["api.md", "inspecting.md", "faults.md", "memory-preferences.md", "scheduling.md"]
 )
 def test_the_code_on_a_page_runs(page, backend):
-    source = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL))
+    text = (ROOT / "docs" / f"{page}.md").read_text()
+    source = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
     assert "assert" in source
 
     async def main():
