@@ -12,6 +12,7 @@ from nnsched.graph.types import Array, Kind, TensorType
 from nnsched.ops.numeric import Activation
 
 _SHIFT = 128
+_EXPANDED = Kind.FLOAT32, Kind.QUINT8, Kind.QINT8
 _MADE_UNSIGNED = frozenset(
     (
         *("CONV_2D", "DEPTHWISE_CONV_2D", "GROUPED_CONV_2D", "TRANSPOSE_CONV_2D", "FULLY_CONNECTED"),
@@ -64,12 +65,9 @@ def forms_of(graph: Graph, operation: Operation, level: FeatureLevel) -> list[st
     if level >= FeatureLevel.HIDL_1_3 or not isinstance(graph, DelegatedGraph):
         return []
     forms = ["in unsigned 8-bit"] if _is_made_unsigned(graph, operation) else []
-    if operation.kind == "HARD_SWISH" and (forms or graph.types(operation.reads)[0].kind in _EXPANDED):
+    if operation.kind == "HARD_SWISH" and graph.types(operation.reads)[0].kind in _EXPANDED:
         forms.append("as three MULs and an ADD")
     return forms
-
-
-_EXPANDED = Kind.FLOAT32, Kind.QUINT8
 
 
 def _is_made_unsigned(graph: Graph, operation: Operation) -> bool:
@@ -101,9 +99,7 @@ def offer(graph: Graph, level: FeatureLevel) -> Offer:
         else:
             parts[operation] = [operation]
     operations = tuple(part for each in graph.operations for part in parts.get(each, [each]))
-    return Offer(
-        Graph(tuple(tensors), operations, graph.inputs, graph.outputs, graph.name, graph.relaxed), parts
-    )
+    return Offer(replace(graph, tensors=tuple(tensors), operations=operations), parts)
 
 
 def flip_sign(stored: Array, out: Array) -> Array:
@@ -117,9 +113,8 @@ def _unsigned(tensor: Tensor) -> Tensor:
     if type_.kind is not Kind.QINT8:
         return tensor
     type_ = replace(type_, kind=Kind.QUINT8, zero_point=type_.zero_point + _SHIFT)
-    return Tensor(
-        type_, tensor.name, None if value is None else flip_sign(value, np.empty(value.shape, np.uint8))
-    )
+    stored = None if value is None else flip_sign(value, np.empty(value.shape, np.uint8))
+    return Tensor(type_, tensor.name, stored)
 
 
 def _expanded(swish: Operation, source: TensorType, add: Callable[[Tensor], int]) -> list[Operation]:
@@ -137,10 +132,8 @@ def _expanded(swish: Operation, source: TensorType, add: Callable[[Tensor], int]
         type_ = TensorType(source.kind, (1,), scale=value / 64)
         return add(Tensor(type_, value=quantize(np.full(1, value), type_)))
 
-    (x,), (gate, half, product) = (
-        swish.reads,
-        (add(Tensor(each)) for each in (gate_type, half_type, product_type)),
-    )
+    (x,) = swish.reads
+    gate, half, product = (add(Tensor(each)) for each in (gate_type, half_type, product_type))
     return [
         Operation("MUL", (x, number(1 / 3)), (gate,), {"activation": Activation.RELU1}, swish.origin),
         Operation("MUL", (x, number(1 / 2)), (half,), {}, swish.origin),

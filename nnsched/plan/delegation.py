@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from nnsched.core.levels import FeatureLevel
 from nnsched.devices.interface import Device
 from nnsched.graph.graph import Graph, Operation
 from nnsched.model.delegate import DelegatedGraph, forms_of
@@ -20,6 +21,9 @@ def with_forms(main: Graph, choices: Choices) -> Choices:
 
 
 def _with_forms(graph: Graph, operation: Operation, choice: Choice) -> Choice:
+    if not forms_of(graph, operation, FeatureLevel.HIDL_1_0):
+        return choice
+
     def noted(reason: str, device: Device | None) -> str:
         forms = forms_of(graph, operation, device.feature_level) if device else []
         return f"{reason}; TFLite's delegate offers it {', '.join(forms)}" if forms else reason

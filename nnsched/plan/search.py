@@ -122,11 +122,12 @@ def _visits(graph: Graph, order: Sequence[Operation]) -> Iterator[_Visit]:
 
 def _remaining(order: Sequence[Operation], place: Place, places: Sequence[Place]) -> list[float]:
     """From each position on, the cost of all the rest there. What it does not take goes elsewhere."""
-    bids = (
-        place.bids.get(operation) or min(each.bids[operation] for each in places if operation in each.bids)
-        for operation in reversed(order)
-    )
-    return list(itertools.accumulate((bid.fused for bid in bids), initial=1e-12))[::-1]
+
+    def elsewhere(operation: Operation) -> float:
+        return min(each.bids[operation].fused for each in places if operation in each.bids)
+
+    costs = (place.bids[each].fused if each in place.bids else elsewhere(each) for each in reversed(order))
+    return list(itertools.accumulate(costs, initial=1e-12))[::-1]
 
 
 def _is_seam(at: int, last: _Step, visit: _Visit) -> bool:

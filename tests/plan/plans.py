@@ -7,9 +7,11 @@ from nnsched.plan.support import ask
 from nnsched.runtime.compilation import prepare
 
 
-def plan_of(model, devices, placement="android", preference=ExecutionPreference.FAST_SINGLE_ANSWER):
+def plan_of(
+    model, devices, placement="android", preference=ExecutionPreference.FAST_SINGLE_ANSWER, measured=None
+):
     graph = with_own_bodies(model.graph)
-    plan = draft(graph, {device: ask(device, graph) for device in devices}, placement, preference)
+    plan = draft(graph, {device: ask(device, graph) for device in devices}, placement, preference, measured)
     return complete(plan, [prepare(step.device, step.graph, preference) for step in plan.steps])
 
 

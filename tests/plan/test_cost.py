@@ -1,11 +1,15 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from nnsched import ExecutionPreference
+from nnsched import ExecutionPreference, Runtime
+from nnsched.core.fence import all_of
 from nnsched.devices.interface import Performance
-from tests.fakes import FakeDevice, doubling_until, model_of, names, plus_one, three_steps
+from nnsched.devices.work import nominal_rates
+from tests.fakes import PATIENCE, FakeDevice, doubling_until, model_of, names, plus_one, three_steps
+from tests.plan.exhaustive import cost_of, least_cost, random_devices, random_model
 from tests.plan.plans import plan_of
 
 LARGE = (1000, 1000)
@@ -67,21 +71,95 @@ def test_control_flow_that_no_device_takes_is_interpreted():
     assert names(plan_of(doubling_until(100), [FakeDevice("old", 29)], "cost")) == ["old", "old"]
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_it_beats_each_single_device_in_any_order(seed):
-    rng = np.random.default_rng(seed)
-    devices = [
-        FakeDevice(
-            name,
-            takes=takes,
-            figure=rng.uniform(0.05, 2),
-            launch_seconds=rng.uniform(0, 30e-6),
-            transfer_seconds_per_byte=rng.uniform(0, 1e-11),
-        )
-        for name, takes in [("a", {"ADD", "MUL"}), ("b", None), ("cpu", None)]
+def dense(b, x, layers=1):
+    for _ in range(layers):
+        x = b.fully_connected(x, np.full((x.shape[1], x.shape[1]), 0.01, np.float32))
+    return x
+
+
+def twins(**options):
+    return [
+        FakeDevice(name, launch_seconds=5e-6, transfer_seconds_per_byte=1e-11, **options) for name in "ab"
     ]
-    model = three_steps((int(10 ** rng.uniform(4, 7)),))
-    plans = [plan_of(model, list(order), "cost") for order in itertools.permutations(devices)]
-    assert len({tuple(names(plan)) for plan in plans}) == 1
-    alone = [plan_of(model, [device], "cost").predicted_seconds for device in devices[1:]]
-    assert plans[0].predicted_seconds <= min(alone)
+
+
+@pytest.mark.parametrize(("layers", "forks"), [(1, 1), (30, 1), (3, 50)])
+def test_equal_branches_overlap(layers, forks):
+    def model(b, x):
+        for _ in range(forks):
+            stem = b.abs(x)
+            x = b.mul(dense(b, stem, layers), dense(b, stem, layers))
+        return x
+
+    one_branch = model_of(lambda b, x: dense(b, x, layers * forks), (2048, 128))
+    plan = plan_of(model_of(model, (2048, 128)), twins(), "cost")
+    assert plan.predicted_seconds < 1.2 * plan_of(one_branch, twins(), "cost").predicted_seconds
+
+
+def test_steps_that_overlap_run_at_once_and_give_the_right_result():
+    model = model_of(lambda b, x: b.sub(dense(b, x), dense(b, b.neg(x))), (512, 64))
+    first, second = devices = twins()
+    first.go.clear()
+    second.go.clear()
+    with Runtime(devices) as runtime:
+        execution = runtime.compile_sync(model).start(np.ones((512, 64), np.float32))
+        all_of([first.entered, second.entered]).wait_sync(PATIENCE)
+        first.go.set()
+        second.go.set()
+        np.testing.assert_allclose(execution.wait_sync()[0], 1.28, rtol=1e-5)
+
+
+@pytest.mark.parametrize("layers", [12, 450])
+def test_sustained_speed_makes_a_pipeline_of_equal_stages(layers):
+    model, devices = model_of(lambda b, x: dense(b, x, layers), (512, 64)), [*twins(), FakeDevice("c")]
+    assert len(plan_of(model, devices, "cost").steps) == 1
+    plan = plan_of(model, devices, "cost", ExecutionPreference.SUSTAINED_SPEED)
+    busy = [sum(step.predicted_seconds for step in plan.steps if step.device is each) for each in devices]
+    assert max(busy) < 0.35 * plan.predicted_seconds
+
+
+def test_a_step_tells_when_it_runs_and_what_it_moves():
+    devices = [accelerator(takes={"ADD", "MUL"}, transfer_seconds_per_byte=1e-9), FakeDevice("cpu")]
+    plan = plan_of(three_steps((1000,)), devices)
+    ends = list(itertools.accumulate(step.predicted_seconds for step in plan.steps))
+    assert [*(step.predicted_start for step in plan.steps), plan.predicted_seconds] == [0, *ends]
+    assert [step.transfer_bytes for step in plan.steps] == [8000] * 3
+    assert [step.transfer_seconds for step in plan.steps] == pytest.approx([8e-6, 0, 8e-6])
+
+
+def test_what_was_measured_counts_before_what_is_claimed():
+    npu, cpu = devices = [accelerator(), FakeDevice("cpu")]
+    measured = {npu: replace(npu.costs, rates=nominal_rates(1e9)), cpu: cpu.costs}
+    assert names(plan_of(plus_one(LARGE), devices, "cost", measured=measured)) == ["cpu"]
+    assert names(plan_of(plus_one(LARGE), devices, "android", measured=measured)) == ["npu"]
+
+
+def judged(plan, preference):
+    return cost_of(plan.main.graph, [(step.device, step.operations) for step in plan.steps], preference)
+
+
+@pytest.mark.parametrize("preference", ExecutionPreference, ids=lambda each: each.name)
+@pytest.mark.parametrize("seed", range(15))
+def test_it_is_within_5_percent_of_an_exhaustive_search(seed, preference):
+    rng = np.random.default_rng(seed)
+    model, devices = random_model(rng, 6), random_devices(rng)
+    plan = plan_of(model, devices, "cost", preference)
+    assert 1 - 1e-9 <= judged(plan, preference) / least_cost(plan.main.graph, devices, preference) <= 1.05
+    assert plan.predicted_seconds == pytest.approx(judged(plan, ExecutionPreference.FAST_SINGLE_ANSWER))
+
+
+@pytest.mark.parametrize("preference", ExecutionPreference, ids=lambda each: each.name)
+@pytest.mark.parametrize("seed", range(3))
+def test_in_any_order_it_is_the_same_and_no_worse_than_android_or_one_device(seed, preference):
+    rng = np.random.default_rng(seed)
+    model, devices = random_model(rng, 25), random_devices(rng)
+    orders = [list(order) for order in itertools.permutations(devices)]
+    plans = [plan_of(model, order, "cost", preference) for order in orders]
+    outlines = [
+        [(step.device, [each.origin for each in step.operations]) for step in plan.steps] for plan in plans
+    ]
+    assert all(outline == outlines[0] for outline in outlines)
+    kinds = {operation.kind for operation in model.graph.operations}
+    alone = [[device] for device in devices if kinds <= (device.takes or kinds)]
+    rivals = [plan_of(model, listed, "android", preference) for listed in (*orders, *alone)]
+    assert judged(plans[0], preference) <= min(judged(plan, preference) for plan in rivals) * (1 + 1e-9)

@@ -6,6 +6,8 @@ import pytest
 from nnsched import BadDataError, Error, ExecutionPreference, Model, ResultCode, Runtime
 from nnsched.devices.interface import Capability
 from nnsched.memory.packing import strategy_for
+from nnsched.runtime.compilation import CompileOptions, plan_graph
+from nnsched.runtime.health import Health
 from tests.fakes import PATIENCE, FakeDevice, floats, model_of, names, plus_one, three_steps
 
 X = floats(1, 2, 3)
@@ -162,3 +164,14 @@ async def test_unknown_and_zero_sizes_need_level_29(open_runtime, device):
     net = await runtime.compile(three_steps((None,)), placement="android", shapes=[(3,)])
     result = await net.run(floats())
     assert (result[0].shape, len(result.fallbacks), old.executed) == ((0,), 2, [])
+
+
+def test_planning_alone_prepares_nothing(driver, device):
+    options = CompileOptions(
+        [driver, device], "android", ExecutionPreference.FAST_SINGLE_ANSWER, True, Health()
+    )
+    plan = plan_graph("model", three_steps().graph, options)
+    assert names(plan) == ["driver", "cpu", "driver"]
+    assert [step.preference.padding for step in plan.steps] == [1, 64, 1]
+    assert [plan.main.boundaries[step.outputs[0]].preference.padding for step in plan.steps] == [64, 64, 1]
+    assert not driver.steps + device.steps
