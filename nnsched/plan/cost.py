@@ -22,7 +22,9 @@ from nnsched.plan.timing import forecast, interpreted
 _EFFORT = 400
 """Operations visited over all the orders that are tried. A graph of more than half that gets two orders."""
 _WIDEST = 8
+"""A graph with few orders spends the rest of the effort on a wider beam, up to this."""
 _DEVICE_ORDERS = 24
+"""All the orders of four devices."""
 _GOALS = {
     ExecutionPreference.FAST_SINGLE_ANSWER: "finish sooner",
     ExecutionPreference.LOW_POWER: "use less energy",
@@ -40,8 +42,12 @@ def place_by_cost(
 ) -> tuple[Schedule, Choices]:
     """The best of what the search finds, each device alone, and what Android would do."""
     survey = {device: _with_refusals(graph, device, survey) for device in in_canonical_order(list(survey))}
-    candidates = [*_candidates(graph, survey, prices, preference), *_androids(graph, survey, preference)]
-    schedule = _best(graph, candidates, prices, preference)
+    first, *others = survey
+    if graph.operations and not others and all(survey[first][each] is None for each in graph.operations):
+        schedule: Schedule = {graph: [(first, graph.operations)]}
+    else:
+        candidates = [*_candidates(graph, survey, prices, preference), *_androids(graph, survey, preference)]
+        schedule = _best(graph, candidates, prices, preference)
     return schedule, dict(_explained(graph, schedule, survey, prices, preference))
 
 
@@ -122,7 +128,7 @@ def _groupings(
     yield from ([(home, graph.operations)] for home in whole)
     if homes == whole[:1]:
         return
-    orders = varied_orders(graph, max(2, _EFFORT // count))
+    orders = varied_orders(graph, min(max(2, _EFFORT // count), 2**count))
     width = min(max(1, 2 * _EFFORT // (count * len(orders))), _WIDEST)
     for order in orders:
         for steps in search(graph, order, list(places.values()), preference, width):
@@ -134,11 +140,8 @@ def _groupings(
 
 def _androids(graph: Graph, survey: Survey, preference: ExecutionPreference) -> Iterator[Schedule]:
     """Android's plan depends on the order of the list, so this tries the orders of the devices that count."""
-    if len(survey) == 1 and not any(operation.subgraphs for operation in graph.operations):
-        return
-    for devices in itertools.islice(
-        itertools.permutations(contenders(graph, survey, preference)), _DEVICE_ORDERS
-    ):
+    orders = itertools.permutations(contenders(graph, survey, preference))
+    for devices in itertools.islice(orders, _DEVICE_ORDERS):
         with suppress(BadDataError):
             choices = place_as_android(graph, {device: survey[device] for device in devices}, preference)
             yield in_queue_order(graph, choices, devices)
@@ -174,9 +177,10 @@ def _choice(
         if (refusal := refusals[device]) is not None:
             return Rejection(device, True, refusal)
         theirs, ours = (_microseconds(figures[each]) for each in (device, home))
-        reason = f"it would take {'the energy of the CPU for ' * frugal}{theirs}, against {ours}"
+        reason = f"it would {'use the energy of the CPU in' if frugal else 'take'} {theirs}, against {ours}"
         if figures[device] < figures[home]:
-            reason += ", but launches and transfers cost more" + " or it has other work" * (not frugal)
+            reason += ", but that does not repay launches and transfers"
+            reason += "" if frugal else ", or waiting for the device"
         return Rejection(device, False, reason)
 
     if home is None:

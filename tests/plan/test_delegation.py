@@ -152,5 +152,8 @@ def test_a_signed_mobilenet_runs_its_convolutions_on_hidl_1_2(placement):
     with Runtime([SimulatedDevice("hidl-1.2"), CpuDevice()], strict=True) as runtime:
         net = runtime.compile_sync(model, placement=placement)
         assert net.run_sync(fed("mobilenet_v2_int8", CAT))[0].argmax() == 286
-    homes = {choice.device.name for each, choice in net.plan.choices.items() if "CONV" in each.kind}
-    assert homes == {"hidl-1.2"}
+    convolutions = [each for each in net.plan.main.graph.operations if "CONV" in each.kind]
+    *body, classifier = (net.plan.choices[each].device.name for each in convolutions)
+    assert set(body) == {"hidl-1.2"}
+    # It follows a MEAN that NNAPI cannot express, and is too small to repay a second launch.
+    assert classifier == {"android": "hidl-1.2", "cost": "cpu"}[placement]

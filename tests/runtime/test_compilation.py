@@ -167,9 +167,8 @@ async def test_unknown_and_zero_sizes_need_level_29(open_runtime, device):
 
 
 def test_planning_alone_prepares_nothing(driver, device):
-    options = CompileOptions(
-        [driver, device], "android", ExecutionPreference.FAST_SINGLE_ANSWER, True, Health()
-    )
+    devices, preference = [driver, device], ExecutionPreference.FAST_SINGLE_ANSWER
+    options = CompileOptions(devices, "android", preference, may_fall_back=True, health=Health(devices, None))
     plan = plan_graph("model", three_steps().graph, options)
     assert names(plan) == ["driver", "cpu", "driver"]
     assert [step.preference.padding for step in plan.steps] == [1, 64, 1]
