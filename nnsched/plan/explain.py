@@ -6,6 +6,7 @@ from typing import Any
 from nnsched.core.levels import FeatureLevel
 from nnsched.devices.simulated import SimulatedDevice
 from nnsched.graph.graph import Graph, Operation
+from nnsched.model.delegate import offer
 from nnsched.ops.calls import feature_level
 from nnsched.plan.layout import lay_out
 from nnsched.plan.plan import ControlFlow, Partition, Plan, Step
@@ -44,15 +45,23 @@ def explain(plan: Plan) -> Json:
 
 
 def _oldest_android(graph: Graph) -> Json:
-    """The first release that takes every operation, and the operations that rule out those before it."""
-    levels = {operation: feature_level(graph, operation) for operation in graph.operations}
-    needed = None if None in levels.values() else max(filter(None, [FeatureLevel.HIDL_1_0, *levels.values()]))
-    deciding = (operation for operation, level in levels.items() if level == needed != FeatureLevel.HIDL_1_0)
-    return {
-        "release": needed and _ANDROID[needed],
-        "feature_level": needed and int(needed),
-        "operations": [asdict(operation.origin) for operation in deciding],
-    }
+    """The first release that takes every operation, and the operations that rule out the one before it."""
+    written = {operation: feature_level(graph, operation) for operation in graph.operations}
+    blocking: list[Operation] = []
+    for level, release in _ANDROID.items():
+        offered, needed = offer(graph, level), dict(written)
+        for operation, parts in offered.parts.items():
+            levels = [feature_level(offered.graph, part) for part in parts]
+            needed[operation] = None if None in levels else max(filter(None, levels))
+        beyond = [operation for operation, least in needed.items() if least is None or least > level]
+        if not beyond:
+            return {"release": release, "feature_level": int(level), "operations": _origins(blocking)}
+        blocking = beyond
+    return {"release": None, "feature_level": None, "operations": _origins(blocking)}
+
+
+def _origins(operations: list[Operation]) -> list[Json]:
+    return [asdict(origin) for origin in dict.fromkeys(each.origin for each in operations)]
 
 
 def _add(found: Json, plan: Plan, partition: Partition, scope: str) -> None:

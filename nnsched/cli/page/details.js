@@ -83,7 +83,7 @@
       html("h2", {}, `Step ${step.index} on ${label(step.device)}`),
       html("p", {}, step.after.length ? ["After ", joined(step.after.map(stepLink))] : []),
       stepsTable("Time", [step]),
-      [...groups.values()].map((group) => table(["Reasons for ", links(group)], [], reasons(group[0]))),
+      [...groups.values()].map((group) => table(["Operations ", links(group)], [], reasons(group[0]))),
       memoryTable(boundaries.filter(([, { roles }]) => roles.some((role) => role.step === step.index))),
     ];
   }

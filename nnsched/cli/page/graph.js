@@ -38,18 +38,43 @@
     );
   }
 
-  const paths = edges.map(drawEdge), boxes = nodes.map(drawNode);
   const captions = report.captions.map((each) => svg("text", { x: MARGIN, y: top(each) + 42 }, each.scope));
-  const width = lefts.at(-1), height = rows * PITCH;
-  const picture = svg("svg", { viewBox: `0 0 ${width} ${height}` }, paths, boxes, captions);
+  const width = lefts.at(-1), height = rows * PITCH, layer = svg("g");
+  const picture = svg("svg", { viewBox: `0 0 ${width} ${height}` }, layer, captions);
   pane.append(picture);
+
+  // Only what is in view is in the document, which keeps a graph of thousands of nodes quick.
+  const paths = [], boxes = [];
+  let chosen = {}, isFaded = () => false;
+  function paint() {
+    const first = pane.scrollTop / scale / PITCH - 8, last = first + pane.clientHeight / scale / PITCH + 16;
+    const near = pane.scrollLeft / scale - 2 * WIDTH, far = near + pane.clientWidth / scale + 3 * WIDTH;
+    const shown = [];
+    edges.forEach(([source, target], at) => {
+      if (nodes[target].row < first || nodes[source].row > last) return;
+      shown.push((paths[at] ??= drawEdge(edges[at])));
+      paths[at].classList.toggle("chosen", chosen.node === nodes[source] || chosen.node === nodes[target]);
+    });
+    nodes.forEach((node, at) => {
+      if (node.row < first || node.row > last || left(node) < near || left(node) > far) return;
+      shown.push((boxes[at] ??= drawNode(node)));
+      boxes[at].classList.toggle("chosen", isChosen(node));
+      boxes[at].classList.toggle("faded", isFaded(node, at));
+    });
+    layer.replaceChildren();
+    filled(layer, {}, shown);
+  }
+  const isChosen = (node) => node === chosen.node || (!!chosen.step && node.step === chosen.step.index);
+  pane.onscroll = paint;
+  new ResizeObserver(paint).observe(pane);
 
   let scale = 1;
   function zoom(factor) {
     const middle = (pane.scrollTop + pane.clientHeight / 2) / scale, atTop = pane.scrollTop === 0;
-    scale = Math.min(2, Math.max(0.05, scale * factor));
+    scale = Math.min(2, Math.max(0.1, scale * factor));
     filled(picture, { width: width * scale, height: height * scale }, []);
     if (!atTop) pane.scrollTop = middle * scale - pane.clientHeight / 2;
+    paint();
   }
   zoom(Math.min(1, Math.max(0.65, (pane.clientWidth - 20) / width)));
   byId("smaller").onclick = () => zoom(1 / 1.3);
@@ -72,24 +97,21 @@
     pane.scrollTop = (offsetY / overview.clientHeight) * pane.scrollHeight - pane.clientHeight / 2;
   };
 
-  let current = -1, matches = [];
-  onSelect(({ node, step }) => {
-    current = nodes.indexOf(node);
-    boxes.forEach((box, at) => {
-      box.classList.toggle("chosen", at === current || (!!step && nodes[at].step === step.index));
-    });
-    paths.forEach((path, at) => path.classList.toggle("chosen", edges[at].slice(0, 2).includes(current)));
-    const box = picture.querySelector(".node.chosen");
-    if (!box) return;
-    const view = pane.getBoundingClientRect(), { x, y, right, bottom } = box.getBoundingClientRect();
-    if (y < view.y || bottom > view.bottom) pane.scrollTop += y - view.y - view.height / 3;
-    if (x < view.x || right > view.right) pane.scrollLeft += x - view.x - view.width / 3;
+  onSelect((selection) => {
+    chosen = selection;
+    const node = nodes.find(isChosen);
+    if (node) {
+      const x = left(node) * scale - pane.scrollLeft, y = top(node) * scale - pane.scrollTop;
+      if (y < 0 || y + HEIGHT * scale > pane.clientHeight) pane.scrollTop += y - pane.clientHeight / 3;
+      if (x < 0 || x + WIDTH * scale > pane.clientWidth) pane.scrollLeft += x - pane.clientWidth / 3;
+    }
+    paint();
   });
   pane.onkeydown = (event) => {
-    const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-    if (!move || !nodes[current + move]) return;
+    const node = nodes[nodes.indexOf(chosen.node) + { ArrowLeft: -1, ArrowRight: 1 }[event.key]];
+    if (!node) return;
     event.preventDefault();
-    select({ node: nodes[current + move] });
+    select({ node });
   };
 
   const texts = nodes.map((node) => {
@@ -97,17 +119,18 @@
     return [parts, node.device].join(" ").toLowerCase();
   });
   const search = byId("search");
+  let matches = [];
   search.oninput = () => {
     const query = search.value.trim().toLowerCase();
     const byIndex = /^\d+$/.test(query);
     const fits = (node, at) => (byIndex ? node.index === Number(query) : texts[at].includes(query));
-    boxes.forEach((box, at) => box.classList.toggle("faded", !byIndex && !fits(nodes[at], at)));
+    isFaded = (node, at) => !byIndex && !fits(node, at);
     matches = query ? nodes.filter(fits) : [];
     byId("found").textContent = query && `${matches.length} found${matches.length > 1 ? "; Enter for next" : ""}`;
     select({ node: matches[0] });
   };
   search.onkeydown = ({ key }) => {
-    if (key === "Enter") select({ node: matches[(matches.indexOf(nodes[current]) + 1) % matches.length] });
+    if (key === "Enter") select({ node: matches[(matches.indexOf(chosen.node) + 1) % matches.length] });
   };
 }
 

@@ -31,7 +31,7 @@ function scaled(value, units) {
   return `${Number((value / factor).toPrecision(3))}\u00a0${unit}`;
 }
 
-const duration = (seconds) => scaled(seconds, [[1, "s"], [1e-3, "ms"], [1e-6, "µs"]]);
+const duration = (seconds) => scaled(seconds, [[1, "s"], [1e-3, "ms"], [1e-6, "µs"], [1e-9, "ns"]]);
 const size = (bytes) => scaled(bytes, [[1e6, "MB"], [1e3, "kB"], [1, "B"]]);
 const most = (values) => values.reduce((a, b) => Math.max(a, b), 0);
 
