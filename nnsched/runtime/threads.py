@@ -7,10 +7,11 @@ import heapq
 import itertools
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Generic, TypeVar
 
-from nnsched.core.errors import BadStateError, Error, as_error
+from nnsched.core.errors import BadStateError, CancelledError, Error, as_error
 from nnsched.core.fence import Fence
 
 T = TypeVar("T")
@@ -24,6 +25,27 @@ class Job(Fence, Generic[T]):
     """Has a `value` once it has succeeded. Failing it from outside tells its work to give up."""
 
     value: T
+    discard: Callable[[T], object]
+
+    async def result(self) -> T:
+        """If this is cancelled, the work is told to give up, and its value is discarded."""
+        with self._wanted():
+            await self
+        return self.value
+
+    def result_sync(self) -> T:
+        with self._wanted():
+            self.wait_sync()
+        return self.value
+
+    @contextmanager
+    def _wanted(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if not self.settle(CancelledError("the wait for it was cancelled")) and self.error is None:
+                self.discard(self.value)
+            raise
 
     def checkpoint(self) -> None:
         if self.error is not None:
@@ -41,6 +63,7 @@ class Background:
     def start(self, work: Callable[[Job[T]], T], discard: Callable[[T], object]) -> Job[T]:
         """`discard` receives a value that is no longer wanted by the time it is ready."""
         job: Job[T] = Job()
+        job.discard = discard
 
         def perform() -> None:
             try:

@@ -134,7 +134,7 @@ def forks():
                 lambda: runtime.compile_sync(model),
                 works,
             ]
-            for use in uses:
+            for use in [*uses, runtime.statistics]:
                 with pytest.raises(BadStateError, match="fork"):
                     use()
             pending.cancel(), net.close(), asyncio.run(runtime.aclose())

@@ -104,24 +104,22 @@ async def test_each_run_keeps_its_own_cancellation_and_deadline(held, device):
 
 
 async def test_a_batch_that_nobody_wants_is_stopped_and_keeps_its_net_meanwhile(runtime, device):
-    net = await runtime.compile(plus_one((None, 3)), max_batch=2)
-    device.go.clear()
-    device.entered = Fence()
-    urgent = net.start(row(0), priority=Priority.HIGH)
-    await device.entered
+    net, step = await runtime.compile(plus_one((None, 3)), max_batch=2), device.steps[0]
+    given = []
+    step.submit = lambda request, _: (given.append((request, fence := Fence())), fence)[-1]
     executions = [net.start(row(at)) for at in range(4)]
-    executions[0].cancel(), executions[1].cancel()
-    step, device.entered, go = device.go, Fence(), type(device.go)()
-    device.go = go
-    step.set()
-    await urgent, await device.entered
-    executions[2].cancel(), executions[3].cancel()
+    given[0][1].fail(BadDataError("room for the batch")), given[1][1].fail(BadDataError("and for no more"))
+    await asyncio.gather(*executions[:2], return_exceptions=True)
+    batch, returned = given[2]
+    executions[2].cancel()
+    assert not batch.stop.done()
+    executions[3].cancel()
     closing = asyncio.create_task(net.aclose())
     await settle()
-    assert (device.executed[-1].stop.done(), device.steps[0].closed) == (True, False)
-    go.set()
+    closed_early = step.closed
+    returned.fail(batch.stop.error)
     await closing
-    assert device.steps[0].closed
+    assert (closed_early, step.closed) == (False, True)
 
 
 async def test_one_runs_bad_data_fails_no_other(held, device):

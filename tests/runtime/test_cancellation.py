@@ -121,3 +121,14 @@ def test_a_runtimes_close_is_seen_through(play, device):
             net.start(X)
 
     play(scene)
+
+
+def test_calibration(play, device):
+    async def scene(runtime):
+        device.go.clear()
+        await cancel(runtime.calibrate, when=device.entered.wait)
+        device.go.set()
+
+    play(scene)
+    assert len(device.executed) == 1
+    assert all(step.closed for step in device.steps)

@@ -133,6 +133,7 @@ async def test_closing_a_net_drains_it_and_frees_it(runtime, device):
     await closing
     assert (execution.done(), device.steps[0].closed) == (True, True)
     step = weakref.ref(device.steps.pop())
+    await (await runtime.compile(plus_one())).run(X)  # The device's thread has then moved on.
     assert step() is None
 
 

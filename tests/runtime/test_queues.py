@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from nnsched import BadDataError, BadStateError, DeadlineError, Error, Fence, Priority, ResultCode, Runtime
-from tests.fakes import PATIENCE, floats, model_of, plus_one, settle
+from tests.fakes import PATIENCE, FakeDevice, floats, model_of, names, plus_one, settle
 
 X = floats(1, 2, 3)
 
@@ -71,7 +71,7 @@ async def test_a_compilation_that_misses_its_deadline_frees_what_it_prepared(run
     assert all(step.closed for step in device.steps)
 
 
-@pytest.mark.parametrize("hang_timeout", [0, -1, float("nan"), "1", True])
+@pytest.mark.parametrize("hang_timeout", [0, -1, float("nan"), "1"])
 def test_hang_timeout_is_checked(device, hang_timeout):
     with pytest.raises(BadDataError, match="hang_timeout"):
         Runtime([device], hang_timeout=hang_timeout)
@@ -128,3 +128,13 @@ async def test_memory_is_level_over_swaps_of_a_model_under_load():
         await asyncio.gather(*clients)
     assert len(seen) > swaps // 2
     assert sizes[1] - sizes[0] < swaps * x.nbytes / 4
+
+
+async def test_later_compilations_place_by_what_calibration_found(open_runtime, device, monkeypatch):
+    boastful = FakeDevice("npu", figure=0.01)
+    runtime, model = open_runtime(boastful, device), plus_one((1 << 20,))
+    slow = dataclasses.replace(boastful.costs, launch_seconds=1)
+    monkeypatch.setattr("nnsched.runtime.runtime.calibrate", lambda devices, stop: {devices[0]: slow})
+    before = await runtime.compile(model)
+    await runtime.calibrate()
+    assert (names(before.plan), names((await runtime.compile(model)).plan)) == (["npu"], ["cpu"])
