@@ -5,6 +5,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -170,18 +171,39 @@ def _alarm() -> tuple[Callback, Awaitable[None]]:
         import trio
 
         event, token = trio.Event(), trio.lowlevel.current_trio_token()
-        return partial(_call_soon, token.run_sync_soon, event.set), event.wait()
+
+        def wake(_: Fence) -> None:
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(event.set)
+
+        return wake, event.wait()
     future = loop.create_future()
-    return partial(_call_soon, loop.call_soon_threadsafe, partial(_resume, future)), future
+    return partial(_wake, loop, future), future
 
 
-def _call_soon(schedule: Callable[[Any], object], action: Callable[[], object], _: Fence) -> None:
-    try:  # noqa: SIM105 (three calls fewer than `suppress`, between every result and its task)
-        schedule(action)
-    except RuntimeError:  # The loop has closed, so nobody is waiting.
-        pass
+def _wake(loop: asyncio.AbstractEventLoop, future: "asyncio.Future[None]", fence: Fence) -> None:
+    """Waking a loop hands it the GIL, so that is done once for all the fences that signal together."""
+    if not (queue := getattr(_thread, "queue", None)):
+        _Wakeup(loop, future)(fence)
+    elif isinstance(last := queue[-1][1][0], _Wakeup) and last.loop is loop:
+        last.futures.append(future)
+    else:
+        queue.append((fence, [_Wakeup(loop, future)]))
 
 
-def _resume(future: "asyncio.Future[None]") -> None:
-    if not future.done():
-        future.set_result(None)
+class _Wakeup:
+    __slots__ = ("futures", "loop")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, future: "asyncio.Future[None]") -> None:
+        self.loop, self.futures = loop, [future]
+
+    def __call__(self, _: Fence) -> None:
+        try:
+            self.loop.call_soon_threadsafe(self._resume)
+        except RuntimeError:
+            return  # The loop has closed, so nobody is waiting.
+
+    def _resume(self) -> None:
+        for future in self.futures:
+            if not future.done():
+                future.set_result(None)

@@ -99,7 +99,7 @@ class Run:
 
     def hold(self) -> bool:
         with self._lock:
-            if self.stop.done():
+            if self.stop._error is not None:
                 return False
             self._holds += 1
             return True
@@ -107,7 +107,7 @@ class Run:
     def release(self) -> None:
         with self._lock:
             self._holds -= 1
-            if self._holds or not self.stop.done():
+            if self._holds or self.stop._error is None:
                 return
         self._end(self.stop.error)
 

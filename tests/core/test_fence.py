@@ -90,3 +90,15 @@ def test_another_thread_wakes_a_trio_task():
     fence = Fence()
     with pytest.raises(Error, match="broken"):
         trio.run(main)
+
+
+async def test_fences_that_signal_together_wake_the_loop_once(monkeypatch):
+    loop, first, fences, trips = asyncio.get_running_loop(), Fence(), [Fence() for _ in range(5)], []
+    tasks = [asyncio.create_task(fence.wait()) for fence in fences]
+    await asyncio.sleep(0)
+    first.add_callback(lambda _: [fence.signal() for fence in fences])
+    monkeypatch.setattr(loop, "call_soon_threadsafe", lambda action: trips.append(loop.call_soon(action)))
+    tasks.pop(1).cancel()
+    first.signal()
+    await asyncio.gather(*tasks)
+    assert len(trips) == 1
