@@ -151,6 +151,7 @@ class Soak:
             shapes=[(3, WIDTH)],
             devices=devices if strict else None,
             placement="android" if at >= len(MODELS) else dice.choice(["android", "cost"]),
+            max_batch=1 if build is branching else dice.choice([1, 1, 8]),
         )
         return net, expect, strict
 
@@ -189,7 +190,7 @@ class Soak:
             while any(each.in_flight or each.stuck() for each in vitals) or _alive() > alive:
                 await anyio.sleep(0.01)
         self.check_canaries(keep=0)
-        self.report.devices = self.runtime._health.statistics()
+        self.report.devices = self.runtime.statistics().devices
         self.report.blocks.append(sys.getallocatedblocks())
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         self.report.resident_bytes.append(pages * os.sysconf("SC_PAGE_SIZE"))

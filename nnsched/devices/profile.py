@@ -22,6 +22,7 @@ from nnsched.core.errors import BadDataError, FileError, concerning, require
 from nnsched.core.levels import FeatureLevel
 from nnsched.devices.faults import TRIGGERS, Faults, When
 from nnsched.devices.interface import Costs, Performance
+from nnsched.devices.work import NOMINAL_MULTIPLY_ADDS_PER_SECOND, nominal_rates
 from nnsched.graph.types import Kind
 from nnsched.memory.preference import MemoryPreference
 from nnsched.ops.registry import signatures
@@ -93,7 +94,7 @@ class Profile(_Table):
     except_operations: _Operations = frozenset()
     launch_seconds: float = Field(0.0, ge=0, le=3600)
     transfer_bytes_per_second: float = Field(float("inf"), gt=0)
-    cpu_multiply_adds_per_second: float = Field(20e9, gt=0)
+    cpu_multiply_adds_per_second: float = Field(NOMINAL_MULTIPLY_ADDS_PER_SECOND, gt=0)
     """The speed of the CPU to which `performance` is relative."""
     performance: Mapping[str, _Figures] = {}
     memory: _Memory | None = None
@@ -125,6 +126,7 @@ class Profile(_Table):
             loop=figures("while"),
             launch_seconds=self.launch_seconds,
             transfer_seconds_per_byte=1 / self.transfer_bytes_per_second,
+            rates=nominal_rates(self.cpu_multiply_adds_per_second),
         )
 
 

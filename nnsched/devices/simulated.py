@@ -18,11 +18,11 @@ from nnsched.devices.cpu import CpuDevice
 from nnsched.devices.faults import Faults, Phase, Saboteur, contains, dead, run_corrupted
 from nnsched.devices.interface import DeviceType, PreparedStep, PrepareOptions, Request, Slot
 from nnsched.devices.levels import beyond_level, lacks
+from nnsched.devices.prediction import compute_seconds
 from nnsched.graph.graph import Graph, Operation
-from nnsched.graph.types import Array, Kind, Shape
+from nnsched.graph.types import Array, Shape
 from nnsched.memory.packing import pack_multi_axis
 from nnsched.memory.preference import device_preference
-from nnsched.ops.calls import work
 from nnsched.ops.inference import with_shapes
 
 
@@ -188,16 +188,7 @@ def _arrays(request: Request) -> list[Array]:
 
 
 def _compute_seconds(device: SimulatedDevice, graph: Graph, shapes: Sequence[Shape]) -> float:
-    if None not in shapes:
-        graph = with_shapes(graph, shapes)
-    units = 0.0
-    for operation in graph.operations:
-        kind = graph.tensors[(*operation.reads, *operation.outputs)[0]].type.kind
-        figures = (
-            device.costs.relaxed if graph.relaxed and kind is Kind.FLOAT32 else device.costs.by_kind[kind]
-        )
-        units += (work(graph, operation) or 0) * figures.time
-    return units / device.profile.cpu_multiply_adds_per_second
+    return compute_seconds(graph if None in shapes else with_shapes(graph, shapes), device.costs)
 
 
 def _hold(request: Request, until: float) -> None:

@@ -3,15 +3,15 @@
 import logging
 import math
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
 from nnsched.core.errors import Error
 from nnsched.core.fence import Fence
 from nnsched.core.policy import ExecutionPreference
-from nnsched.devices.interface import Device, PreparedStep, Slot
+from nnsched.devices.interface import Costs, Device, PreparedStep, Slot
 from nnsched.plan.plan import Fallback, Partition, Plan, Step
 from nnsched.runtime.backoff import FIRST_DELAY, Backoff
 from nnsched.runtime.buffers import Pools
@@ -35,6 +35,7 @@ class Spares:
     preference: ExecutionPreference
     background: Background
     health: Health
+    measured: Mapping[Device, Costs] = field(default_factory=dict)
 
 
 class StandIn(Protocol):
@@ -87,7 +88,9 @@ class Dispatcher:
 
     def _plan_anew(self, job: Job[StandIn]) -> StandIn:
         spares, name = self.spares, f"a stand-in for step {self.index} on {self.step.device.name}"
-        options = CompileOptions(spares.devices, "cost", spares.preference, True, spares.health)
+        options = CompileOptions(
+            spares.devices, "cost", spares.preference, True, spares.health, spares.measured
+        )
         plan, prepared = compile_graph(name, self.step.graph, options, job)
         return self._recruit(plan, prepared, spares, self.index)
 

@@ -23,8 +23,6 @@ __all__ = ["DeviceStatistics", "Health", "is_devices_fault"]
 T = TypeVar("T")
 
 _SWEEPS_PER_TIMEOUT = 4
-_PATIENCE = 5.0
-"""Seconds that closing waits for calls which have not been found to hang."""
 
 
 class Health:
@@ -114,14 +112,14 @@ class Health:
     def statistics(self) -> dict[str, DeviceStatistics]:
         return {device.name: vitals.statistics() for device, vitals in self.vitals.items()}
 
-    def close(self) -> None:
-        """Ends its threads, but for those in which a device hangs."""
+    def close(self, patience: float = 0.5) -> None:
+        """Ends its threads. One that is inside a device gets `patience` seconds, unless it has hung."""
         with self._lock:
             self._closed.set()
             callers = dict(self._callers)
         for watch in callers:
             watch.settle(BadStateError("the runtime was closed"))
-        end = time.monotonic() + min(self._timeout or 0, _PATIENCE)
+        end = time.monotonic() + patience
         for thread in callers.values():
             thread.join(max(end - time.monotonic(), 0))
         if self._watchdog is not None:

@@ -132,7 +132,8 @@ def test_a_result_is_held_for_launch_transfer_and_compute(opened, monkeypatch):
     device = opened(31, "launch_seconds = 1000", *rates, "performance.float32.time = 0.5")
     before = time.monotonic()
     submit(device, Request([Slot(buffer(count=8))], [Slot()])).wait_sync()
-    assert before <= held[0] - (1000 + 64 + 400) <= time.monotonic()
+    computing = 0.5 * (4000 + 8 * 8) / 0.01  # An operation and its eight elements, in multiply-adds.
+    assert before <= held[0] - (1000 + 64 + computing) <= time.monotonic()
 
 
 def test_the_hold_ends_at_a_stop_or_a_deadline(opened):

@@ -27,7 +27,7 @@ def skip(runtime, seconds):
 
 
 def statistics(runtime, name):
-    return runtime._health.statistics()[name]
+    return runtime.statistics().devices[name]
 
 
 async def until(condition):
