@@ -1,27 +1,22 @@
 """Random requests against devices that keep breaking. The seed fixes the choices, though not their timing."""
 
 import asyncio
-import gc
-import logging
-import os
 import random
 import sys
-import threading
 import time
 from collections import Counter, deque
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from unittest.mock import patch
 
 import anyio
 import numpy as np
 
 from nnsched import CancelledError, DeadlineError, Error, Fence, Priority, ResultCode, Runtime
-from nnsched.devices import CpuDevice, Faults, Request, SimulatedDevice, When
+from nnsched.devices import CpuDevice, Faults, SimulatedDevice, When
 from nnsched.runtime import backoff
-from nnsched.runtime.run import Run
 from tests.fakes import PATIENCE, model_of
+from tests.leaks import leaking_nothing, logging_no_traceback, resident_bytes, runs_alive
 
 ROUNDS, CLIENTS, QUEUE_LIMIT = 10, 12, 8
 ROWS, WIDTH = (0, 1, 3, 3, 64, 2000), 8
@@ -71,8 +66,8 @@ def soak(runs, seed, backend="asyncio"):
 
     # Short delays bring devices back often enough to fail again.
     with (
-        _leaking_nothing(),
-        _logging_no_traceback(),
+        leaking_nothing(),
+        logging_no_traceback(),
         patch.multiple(backoff, FIRST_DELAY=0.004, LONGEST_DELAY=0.02),
     ):
         return anyio.run(main, backend=backend)
@@ -84,43 +79,6 @@ def _simulated(name, gaps):
     return device
 
 
-@contextmanager
-def _logging_no_traceback():
-    """An exception in a callback has no caller to reach, so the log is where it shows."""
-    log, crashes = logging.getLogger("nnsched"), []
-
-    def keep_crashes(record):
-        if record.exc_info:
-            crashes.append(record.exc_info[1])
-        return False
-
-    log.addFilter(keep_crashes)
-    try:
-        yield
-    finally:
-        log.removeFilter(keep_crashes)
-        if crashes:
-            raise AssertionError("the runtime logged an exception") from crashes[0]
-
-
-@contextmanager
-def _leaking_nothing():
-    threads, descriptors = set(threading.enumerate()), _descriptors()
-    yield
-    gc.collect()
-    assert set(threading.enumerate()) <= threads, f"threads leaked: {set(threading.enumerate()) - threads}"
-    assert _descriptors() <= descriptors, f"descriptors leaked: {_descriptors() - descriptors}"
-
-
-def _descriptors():
-    return {each.name for each in Path("/proc/self/fd").iterdir() if each.exists()}
-
-
-def _alive():
-    gc.collect()
-    return sum(type(each) in (Run, Request) for each in gc.get_objects())
-
-
 class Soak:
     def __init__(self, runtime, seed, backend):
         self.runtime, self.seed, self.report = runtime, seed, Report()
@@ -129,7 +87,7 @@ class Soak:
         self.nets, self.canaries = [], deque()
 
     async def run(self, runs):
-        dice, alive = random.Random(self.seed), _alive()
+        dice, alive = random.Random(self.seed), runs_alive()
         self.nets = [await self.compile(dice, at) for at in range(3 * len(MODELS))]
         for round_ in range(1, ROUNDS + 1):
             async with anyio.create_task_group() as background:
@@ -187,13 +145,12 @@ class Soak:
             device.faults = Faults()
         with anyio.fail_after(PATIENCE):
             vitals = self.runtime._health.vitals.values()
-            while any(each.in_flight or each.stuck() for each in vitals) or _alive() > alive:
+            while any(each.in_flight or each.stuck() for each in vitals) or runs_alive() > alive:
                 await anyio.sleep(0.01)
         self.check_canaries(keep=0)
         self.report.devices = self.runtime.statistics().devices
         self.report.blocks.append(sys.getallocatedblocks())
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
-        self.report.resident_bytes.append(pages * os.sysconf("SC_PAGE_SIZE"))
+        self.report.resident_bytes.append(resident_bytes())
 
     def take_back(self, *arrays):
         """They are the caller's again. A device that still writes to one will spoil the canary."""
