@@ -34,7 +34,7 @@ The types are those of the operation's data: its first input that is not an inde
 | A rank or an argument that NNAPI does not allow | None |
 
 On `cpu`, "native" means that kernels run the operation in its usual forms. Rare forms, such as a
-convolution whose weights arrive at run time, use the numpy definition, as the others always do.
+quantised convolution with run-time weights, use the numpy definition, as the others always do.
 `nnsched explain` says which do in a particular model, and why a device refused an operation.
 
 ## NNAPI's operations

@@ -4,6 +4,7 @@ import pytest
 from nnsched import Error, ModelBuilder
 from nnsched.kernels.cpu import assembler
 from nnsched.kernels.simd import target
+from nnsched.ops.families.padding import Mirror
 from nnsched.ops.reference import run_graph
 from nnsched.testing import random_graph
 from tests.kernels.guarded import check, run_guarded, table_of
@@ -74,6 +75,10 @@ def test_broadcasting(operation, dtype):
     check_one(operation, (2, 1, 3, 1, 2, 1, 5), (1, 3, 1, 2, 1, 4, 5), dtype=dtype)
 
 
+def test_atan2():
+    check_one("atan2", (5, 1), (LANES + 1,))
+
+
 def test_nan_wins_a_maximum_from_either_side():
     check_one("maximum", (2,), (2,), values=[np.float32([np.nan, 1]), np.float32([1, np.nan])])
 
@@ -116,6 +121,14 @@ MOVES = [
 def test_movement(operation, attrs, dtype):
     for width in (1, 3, 4 * LANES, 4 * LANES + 1):
         check_one(operation, (2, 4, 6, width), dtype=dtype, **attrs)
+
+
+@pytest.mark.parametrize("dtype", CODINGS)
+@pytest.mark.parametrize("mode", Mirror)
+def test_mirror_pad(mode, dtype):
+    for last in ([0, 0], [2, 1]):
+        check_one("mirror_pad", (2, 4, 6, 3), dtype=dtype, mode=mode, paddings=[[0, 1], [3, 2], [1, 5], last])
+    check_one("mirror_pad", (1, 3), dtype=dtype, mode=Mirror.SYMMETRIC, paddings=[[1, 1], [3, 0]])
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1])
@@ -232,6 +245,18 @@ def test_lstm(time_major, plain):
         **weights,
     )
     check(b.build(*results), threads=2)
+
+
+def test_one_step_of_an_lstm():
+    rng, b = np.random.default_rng(0), ModelBuilder()
+    shapes = {"input_to_{}": (7, 4), "recurrent_to_{}": (7, 7), "{}_bias": (7,)}
+    weights = {
+        name.format(gate): rng.standard_normal(shape, np.float32)
+        for gate in ("input", "forget", "cell", "output")
+        for name, shape in shapes.items()
+    }
+    states = {name: b.input(name, (3, 7)) for name in ("output_state", "cell_state")}
+    check(b.build(*b.lstm(b.input("x", (3, 4)), **states, **weights)))
 
 
 @pytest.mark.parametrize("threshold", [0.0, 2.5, 99.0])

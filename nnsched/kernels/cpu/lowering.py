@@ -13,14 +13,23 @@ from nnsched.kernels.cpu.layers.bands import emit_chain
 from nnsched.kernels.cpu.layers.chains import chains
 from nnsched.kernels.cpu.layers.fusion import Item, fused
 from nnsched.kernels.cpu.native.loops import Timer, check_timer, start_timer
-from nnsched.kernels.cpu.places import Places, Rule, Site, joined_axis, site_of
+from nnsched.kernels.cpu.places import Places, Rule, Site, is_workable, joined_axis, site_of
 from nnsched.kernels.cpu.rewrites import REWRITES, rewritten
-from nnsched.kernels.cpu.rules import detection, elementwise, lstm, matmul, movement, resize, statistics
+from nnsched.kernels.cpu.rules import (
+    detection,
+    elementwise,
+    indexing,
+    lstm,
+    matmul,
+    movement,
+    resize,
+    searching,
+    statistics,
+)
 from nnsched.kernels.cpu.strided import copy_bytes
 from nnsched.kernels.cpu.table import FIRST_ARGUMENT, LOOP_TIMEOUT, Table
 from nnsched.kernels.simd.records import BUFFER_SHIFT, Address
 from nnsched.memory.blocks import Strategy
-from nnsched.ops.calls import is_concrete
 from nnsched.ops.families.control import loop_timed_out
 from nnsched.ops.families.joining import needs_requantization
 from nnsched.ops.inference import specialised
@@ -37,10 +46,7 @@ def prepared(graph: Graph, shapes: Sequence[Shape], values: Mapping[int, Array |
 
 
 def is_native(site: Site) -> bool:
-    call = site.call
-    if not is_concrete(call) or not all(
-        type_.is_static and type_.size for type_ in (*call.inputs, *call.outputs) if type_
-    ):
+    if not is_workable(site.call):
         return False
     rule = RULES.get(site.operation.kind)
     return layer.is_layer(site) or (rule is not None and rule.accepts(site))
@@ -170,12 +176,9 @@ def _emit_while(places: Places, site: Site) -> None:
     assembler.place(end)
 
 
+_FAMILIES = detection, elementwise, indexing, lstm, matmul, movement, resize, searching, statistics
 RULES: dict[str, Rule] = {
-    **{
-        kind: rule
-        for family in (detection, elementwise, lstm, matmul, movement, resize, statistics)
-        for kind, rule in family.RULES.items()
-    },
+    **{kind: rule for family in _FAMILIES for kind, rule in family.RULES.items()},
     "IF": Rule(_emit_if, _has_native_subgraphs),
     "WHILE": Rule(_emit_while, _has_native_subgraphs),
 }

@@ -13,7 +13,7 @@ from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.strided import View, view_of
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.records import Address
-from nnsched.ops.calls import call_of
+from nnsched.ops.calls import call_of, is_concrete
 from nnsched.ops.families.joining import needs_requantization
 from nnsched.ops.signature import Call
 
@@ -118,6 +118,12 @@ class Rule:
 
     emit: Callable[[Places, Site], None]
     accepts: Callable[[Site], bool] = lambda site: True
+
+
+def is_workable(call: Call) -> bool:
+    """Whether all is known of the call, and none of its tensors is empty."""
+    types = filter(None, (*call.inputs, *call.outputs))
+    return is_concrete(call) and all(type_.is_static and type_.size for type_ in types)
 
 
 def is_real(type_: TensorType | None) -> bool:

@@ -10,7 +10,7 @@ from nnsched.kernels.simd.access import ELEMENTS, load, load_scalar, store
 from nnsched.kernels.simd.kernel import Kernel
 from nnsched.kernels.simd.records import Address
 from nnsched.kernels.simd.staging import staged
-from nnsched.kernels.simd.value import I1, Value, splat
+from nnsched.kernels.simd.value import I1, Value, call, shaped, splat, suffix
 
 
 class Operand(NamedTuple):
@@ -35,6 +35,14 @@ class Elementwise(NamedTuple):
     third: Operand
 
 
+def _cast(value: Value, dtype: str) -> Value:
+    """Integers wrap. Reals saturate, with NaN as zero."""
+    if not value.is_float or dtype.startswith("float"):
+        return value.to(ELEMENTS[dtype])
+    type_, name = shaped(ELEMENTS[dtype], value.lanes), "fptoui" if dtype.startswith("u") else "fptosi"
+    return call(f"llvm.{name}.sat.{suffix(type_)}.{suffix(value.ir.type)}", type_, value)
+
+
 @Kernel
 def elementwise(
     formula: str, exact: bool, result: Storage, sources: tuple[Storage, ...], repeated: tuple[bool, ...]
@@ -57,7 +65,7 @@ def elementwise(
             values.append(widened(elements, dtype) if exact else decode(storage, operand.coding, elements))
         value = FORMULAS[formula](*values, p.alpha)
         plain = exact or value.element == I1
-        elements = value.to(ELEMENTS[result.dtype]) if plain else encode(result, p.result.coding, value)
+        elements = _cast(value, result.dtype) if plain else encode(result, p.result.coding, value)
         store(rows[0] + x * result.size, elements, count)
 
     def run(p: Elementwise) -> None:

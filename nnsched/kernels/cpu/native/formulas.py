@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from nnsched.kernels.simd import functions
-from nnsched.kernels.simd.value import Value, at_least, at_most, intrinsic, select
+from nnsched.kernels.simd.staging import builder
+from nnsched.kernels.simd.value import F32, F64, Value, at_least, at_most, clamp, intrinsic, select
 
 
 def maximum(a: Value, b: Value) -> Value:
@@ -28,9 +29,41 @@ def _leaky(x: Value, slope: Any) -> Value:
     return select(x < 0, x * slope, x)
 
 
+def _truncated_quotient(a: Value, b: Value) -> Value:
+    """Of integers. The processor would trap on a divisor of 0, and on the lowest integer over -1."""
+    traps = b.equals(0) | b.equals(-1)
+    return select(traps, a * b, Value(builder().sdiv(a.ir, select(traps, 1, b).ir)))
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    """With the sign of `a`."""
+    if a.is_float:
+        return Value(builder().frem(a.ir, b.ir))
+    return select(b.equals(0), 0, a - _truncated_quotient(a, b) * b)
+
+
+def _overshoots(remainder: Value, b: Value) -> Value:
+    """Whether the truncated quotient lies above the true one."""
+    return ~remainder.equals(0) & ((remainder < 0) ^ (b < 0))
+
+
+def _floor_quotient(a: Value, b: Value) -> Value:
+    if a.is_float:  # In float32, a quotient just below an integer could be rounded up to it.
+        return intrinsic("floor", a.to(F64) / b.to(F64)).to(F32)
+    return _truncated_quotient(a, b) - _overshoots(_remainder(a, b), b)
+
+
+def _floor_remainder(a: Value, b: Value) -> Value:
+    remainder = _remainder(a, b)
+    return select(_overshoots(remainder, b), remainder + b, remainder)
+
+
 FORMULAS: dict[str, Callable[..., Value]] = {
     "IDENTITY": lambda x, _: x,
     "SHIFT": lambda x, amount: x + amount,
+    "NONZERO": lambda x, _: ~x.equals(0),
+    "CLAMP_TO_BYTE": lambda x, _: clamp(x, 0, 255),
+    "SIGN": lambda x, _: select(x < 0, -1, select(x > 0, 1, x)),
     "NEG": lambda x, _: -x,
     "SQUARE": lambda x, _: x * x,
     "ABS": lambda x, _: intrinsic("fabs", x) if x.is_float else select(x < 0, -x, x),
@@ -55,6 +88,12 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "SUB": lambda a, b, _: a - b,
     "MUL": lambda a, b, _: a * b,
     "DIV": lambda a, b, _: a / b,
+    "TRUNCATED_DIV": lambda a, b, _: _truncated_quotient(a, b),
+    "FLOOR_DIV": lambda a, b, _: _floor_quotient(a, b),
+    "FLOOR_MOD": lambda a, b, _: _floor_remainder(a, b),
+    "BITWISE_XOR": lambda a, b, _: a ^ b,
+    "RIGHT_SHIFT": lambda a, b, highest_bit: a >> clamp(b, 0, highest_bit),
+    "ATAN2": lambda a, b, _: intrinsic("atan2", a, b),
     "POW": lambda a, b, _: intrinsic("pow", a, b),
     "MAXIMUM": lambda a, b, _: maximum(a, b),
     "MINIMUM": lambda a, b, _: minimum(a, b),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from nnsched.kernels.simd import target
-from nnsched.kernels.simd.access import load, load_scalar, size_of, store
+from nnsched.kernels.simd.access import int64_at, load, load_scalar, size_of, store
 from nnsched.kernels.simd.kernel import Kernel
 from nnsched.kernels.simd.records import Address
 from nnsched.kernels.simd.staging import staged, subroutine
@@ -29,15 +29,36 @@ class Copy(NamedTuple):
 
 
 class Gather(NamedTuple):
-    """For each of `tables`, copies the rows that the indices name."""
+    """For each of `tables`, copies the rows that the indices name.
+
+    An index is `depth` coordinates, within `extents`. Each `sharing` tables have indices of their own.
+    """
 
     target: Address
     source: Address
     indices: Address
     index_count: int
     tables: int
-    rows: int
+    sharing: int
+    extents: Address
+    depth: int
     row_bytes: int
+
+
+class Update(NamedTuple):
+    """Copies runs of bytes to their `offsets` from a corner, which `starts` gives by its coordinates.
+
+    `axes` has the highest start and the stride of each.
+    """
+
+    target: Address
+    source: Address
+    starts: Address
+    axes: Address
+    rank: int
+    offsets: Address
+    runs: int
+    run_bytes: int
 
 
 @staged
@@ -77,22 +98,43 @@ def copy(unit: int | None) -> Callable[[Copy], None]:
     return run
 
 
+def _index_reader(dtype: str) -> staged:
+    return staged(lambda indices, at: load_scalar(indices + at * size_of(dtype), dtype).to(I64))
+
+
 @Kernel
 def gather(index_dtype: str) -> Callable[[Gather], int]:
     """Fails on an index that is out of range."""
-    index_at = staged(
-        lambda indices, at: load_scalar(indices + at * size_of(index_dtype), index_dtype).to(I64)
-    )
+    index_at = _index_reader(index_dtype)
 
     def run(p: Gather) -> int:
         to = p.target
         for table in range(p.tables):
-            for at in range(p.index_count):
-                row = index_at(p.indices, at)
-                if row < 0 or row >= p.rows:
-                    return 1
-                _move_run(to, p.source + (table * p.rows + row) * p.row_bytes, p.row_bytes)
+            first = table // p.sharing * p.index_count
+            for at in range(first, first + p.index_count):
+                row = table
+                for axis in range(p.depth):
+                    index, extent = index_at(p.indices, at * p.depth + axis), int64_at(p.extents, axis)
+                    if index < 0 or index >= extent:
+                        return 1
+                    row = row * extent + index
+                _move_run(to, p.source + row * p.row_bytes, p.row_bytes)
                 to += p.row_bytes
         return 0
+
+    return run
+
+
+@Kernel
+def update(index_dtype: str) -> Callable[[Update], None]:
+    index_at = _index_reader(index_dtype)
+
+    def run(p: Update) -> None:
+        corner = p.target
+        for axis in range(p.rank):
+            start = min(max(index_at(p.starts, axis), 0), int64_at(p.axes, 2 * axis))
+            corner += start * int64_at(p.axes, 2 * axis + 1)
+        for at in range(p.runs):
+            _move_run(corner + int64_at(p.offsets, at), p.source + at * p.run_bytes, p.run_bytes)
 
     return run

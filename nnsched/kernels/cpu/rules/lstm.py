@@ -1,4 +1,4 @@
-"""The float LSTM, unrolled: matrix products and a cell for each step."""
+"""The float LSTM, of one step or unrolled: matrix products and a cell for each step."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from nnsched.kernels.cpu.layers.matrix import Matrix, Rows
 from nnsched.kernels.cpu.native.dots import FLOATS
 from nnsched.kernels.cpu.native.lstm import Cell, lstm_cell
 from nnsched.kernels.cpu.places import Places, Rule, Site
-from nnsched.kernels.cpu.strided import View, copy_bytes, copying
+from nnsched.kernels.cpu.strided import View, copy_bytes, copying, filling
 from nnsched.kernels.simd.kernel import Call
 from nnsched.ops.lstm_layer import Lstm, lstm_of
 from nnsched.ops.recurrence import CellActivation
@@ -90,6 +90,9 @@ def _emit(places: Places, site: Site) -> None:
         rows(batch, units),
     )
     sequence, *final = site.operation.outputs
+    if site.operation.kind == "LSTM":
+        scratch, *final, sequence = site.operation.outputs
+        filling(assembler, site.call.output.extents, places.view(scratch), 0).emit(assembler)
     state = places[final[1]] if final else rows(batch, units).address
     copy_bytes(assembler, state, places[site.source(layer.cell_state)], 4 * batch * units)
     output = Rows(places[site.source(layer.output_state)], 4 * layer.output_size)
@@ -111,4 +114,4 @@ def _emit(places: Places, site: Site) -> None:
         copying((batch, layer.output_size), to, last).emit(assembler)
 
 
-RULES = {"UNIDIRECTIONAL_SEQUENCE_LSTM": Rule(_emit, _accepts)}
+RULES = dict.fromkeys(("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM"), Rule(_emit, _accepts))

@@ -5,16 +5,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from nnsched.core.errors import BadDataError
 from nnsched.graph.types import Array, Extents
-from nnsched.kernels.cpu.native.moving import Gather, gather
 from nnsched.kernels.cpu.places import JOINS, RESHAPES, Places, Rule, Site, all_real, joined_axis
 from nnsched.kernels.cpu.strided import View, copy_bytes, copying, dense_strides, filling, mapping, storage_of
-from nnsched.kernels.simd.kernel import Call as KernelCall
 from nnsched.memory.pages import address_of
 from nnsched.ops.families import blocks, rearranging
 from nnsched.ops.families.joining import needs_requantization
-from nnsched.ops.families.padding import pad_value, paddings
+from nnsched.ops.families.padding import Mirror, pad_value, paddings
 from nnsched.ops.registry import signature_of
 from nnsched.ops.signature import Call
 
@@ -89,41 +86,31 @@ def _pad(places: Places, site: Site) -> None:
     shape, rest = list(site.call.output.extents), places.view(site.result)
     for axis, (before, after) in enumerate(paddings(site.call)):
         for start, count in ((0, before), (shape[axis] - after, after)):
-            margin = rest._replace(address=rest.address + start * rest.strides[axis])
-            slab = (*shape[:axis], count, *shape[axis + 1 :])
+            margin, slab = _along(rest, axis, start), (*shape[:axis], count, *shape[axis + 1 :])
             filling(places.assembler, slab, margin, pad_value(site.call).item()).emit(places.assembler)
         shape[axis] -= before + after
-        rest = rest._replace(address=rest.address + before * rest.strides[axis])
+        rest = _along(rest, axis, before)
     copying(tuple(shape), rest, places.view(site.source())).emit(places.assembler)
 
 
-def _data_and_indices(site: Site) -> tuple[int, int]:
-    return (0, 1) if site.operation.kind == "GATHER" else (1, 0)
+def _mirror_pad(places: Places, site: Site) -> None:
+    """Copies the middle, and then grows it by its own mirror images, from the last axis to the first."""
+    shape, margins, whole = list(site.call.shape()), paddings(site.call), places.view(site.result)
+    inset = sum(before * stride for (before, _), stride in zip(margins, whole.strides, strict=True))
+    filled, skipped = whole._replace(address=whole.address + inset), int(site.call["mode"] == Mirror.REFLECT)
+    copying(tuple(shape), filled, places.view(site.source())).emit(places.assembler)
+    for axis, (before, after) in reversed(list(enumerate(margins))):
+        for edge, outward, count in ((0, -1, before), (shape[axis] - 1, 1, after)):
+            to = _along(filled, axis, edge + outward, outward)
+            source = _along(filled, axis, edge - outward * skipped, -outward)
+            copying((*shape[:axis], count, *shape[axis + 1 :]), to, source).emit(places.assembler)
+        shape[axis] += before + after
+        filled = _along(filled, axis, -before)
 
 
-def _gather(places: Places, site: Site) -> None:
-    call, assembler = site.call, places.assembler
-    data, indices = _data_and_indices(site)
-    shape, index_type = call.shape(data), call.input(indices)
-    axis = call.attrs.get("axis", 0) % len(shape)
-    tables, row_bytes = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]) * call.output.dtype.itemsize
-    message = f"{site.operation.origin}: an index is out of range for an extent of {shape[axis]}"
-
-    def part(start: int, stop: int) -> list[KernelCall]:
-        first_index = places[site.source(indices)] + start * index_type.dtype.itemsize
-        to = places[site.result] + start * row_bytes
-        record = Gather(
-            to, places[site.source(data)], first_index, stop - start, tables, shape[axis], row_bytes
-        )
-        return [assembler.fallible(gather(record, index_type.dtype.name), lambda _: BadDataError(message))]
-
-    assembler.share(index_type.size, call.output.nbytes / 8, part, step=1 if tables == 1 else index_type.size)
-
-
-def _can_gather(site: Site) -> bool:
-    data, indices = map(site.call.input, _data_and_indices(site))
-    plain = data.kind is site.call.output.kind and not site.call.attrs.get("batch_dims")
-    return plain and indices.dtype.kind == "i"
+def _along(view: View, axis: int, start: int, step: int = 1) -> View:
+    strides = [stride * step if at == axis else stride for at, stride in enumerate(view.strides)]
+    return view._replace(address=view.address + start * view.strides[axis], strides=strides)
 
 
 RULES = {
@@ -131,5 +118,5 @@ RULES = {
     **dict.fromkeys((*_VIEWS, *_DEFINED_AS_VIEWS), Rule(_rearrange)),
     **dict.fromkeys(JOINS, Rule(_join, _can_join)),
     **dict.fromkeys(("PAD", "PAD_V2"), Rule(_pad)),
-    **dict.fromkeys(("GATHER", "EMBEDDING_LOOKUP"), Rule(_gather, _can_gather)),
+    "MIRROR_PAD": Rule(_mirror_pad),
 }
