@@ -19,6 +19,7 @@ def bench(
     devices: options.DevicesOption = None,
     placement: options.PlacementOption = options.Placement.COST,
     goal: options.GoalOption = options.Goal.FAST_SINGLE_ANSWER,
+    calibrate: options.CalibrateOption = False,
     threads: options.ThreadsOption = None,
     shapes: options.ShapesOption = None,
     signature: options.SignatureOption = None,
@@ -27,7 +28,7 @@ def bench(
     """Time a model's runs, on the inputs given or on random ones."""
     started, seconds = time.perf_counter(), []
     with options.set_up(
-        model, devices, threads=threads, placement=placement, goal=goal, signature=signature, shapes=shapes
+        model, devices, placement, goal, calibrate, threads=threads, signature=signature, shapes=shapes
     ) as setup:
         net = setup.compile()
         compiling = time.perf_counter() - started
@@ -42,7 +43,8 @@ def bench(
                 run(*arrays)
                 seconds.append(time.perf_counter() - started)
     used = dict.fromkeys(options.label(step.device) for step in net.plan.steps)
-    terminal.say(f"{net.name} on {', '.join(used)}: loaded and compiled in {terminal.duration(compiling)}")
+    readying = "loaded, calibrated and compiled" if calibrate else "loaded and compiled"
+    terminal.say(f"{net.name} on {', '.join(used)}: {readying} in {terminal.duration(compiling)}")
     figures = map(terminal.duration, np.percentile(seconds[warmup:], [0, 50, 90, 99]))
     terminal.table(
         ["runs", "least", "median", "90%", "99%"],

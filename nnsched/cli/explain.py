@@ -20,6 +20,7 @@ def explain(
     devices: options.DevicesOption = None,
     placement: options.PlacementOption = options.Placement.COST,
     goal: options.GoalOption = options.Goal.FAST_SINGLE_ANSWER,
+    calibrate: options.CalibrateOption = False,
     threads: options.ThreadsOption = None,
     shapes: options.ShapesOption = None,
     signature: options.SignatureOption = None,
@@ -40,7 +41,7 @@ def explain(
     """Show how a model is split over devices, and why."""
     require(measure or not inputs, "inputs are used only with --measure")
     with options.set_up(
-        model, devices, threads=threads, placement=placement, goal=goal, signature=signature, shapes=shapes
+        model, devices, placement, goal, calibrate, threads=threads, signature=signature, shapes=shapes
     ) as setup:
         names = [device.name for device in setup.runtime.devices]
         for name in required or ():

@@ -54,6 +54,9 @@ ThreadsOption = Annotated[int | None, typer.Option(min=1, max=1024, help="For th
 PlacementOption = Annotated[Placement, typer.Option(help="Least predicted time, or as Android would.")]
 GoalOption = Annotated[Goal, typer.Option("--preference", help="What the placement aims for.")]
 SignatureOption = Annotated[str | None, typer.Option(metavar="NAME", help="One of the file's entry points.")]
+CalibrateOption = Annotated[
+    bool, typer.Option("--calibrate", help="Plan by what the devices do, not by what they claim.")
+]
 TraceOption = Annotated[
     Path | None, typer.Option("--trace", metavar="FILE", help="Record a trace that Perfetto opens.")
 ]
@@ -105,6 +108,7 @@ class Setup:
     shapes: dict[str, tuple[int, ...]] | None
     placement: Placement
     preference: ExecutionPreference
+    calibrated: bool
 
     def compile(self) -> Net:
         with terminal.working(f"Compiling {self.model.name}"):
@@ -122,10 +126,11 @@ class Setup:
 def set_up(
     path: Path,
     devices: Sequence[str] | None = None,
-    *,
-    threads: int | None = None,
     placement: Placement = Placement.COST,
     goal: Goal = Goal.FAST_SINGLE_ANSWER,
+    calibrate: bool = False,
+    *,
+    threads: int | None = None,
     signature: str | None = None,
     shapes: Sequence[str] | None = None,
 ) -> Iterator[Setup]:
@@ -134,8 +139,11 @@ def set_up(
     named = dict(map(_named_shape, shapes)) if shapes else None
     model = load(path, signature=signature)
     with Runtime(chosen) as runtime:
+        if calibrate:
+            with terminal.working("Calibrating"):
+                runtime.calibrate_sync()
         try:
-            yield Setup(model, runtime, named, placement, ExecutionPreference[goal.name])
+            yield Setup(model, runtime, named, placement, ExecutionPreference[goal.name], calibrate)
         except BadDataError as error:
             error.args = (str(error).replace("CpuDevice() to the devices", "--device cpu"),)
             raise

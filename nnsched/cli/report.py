@@ -32,7 +32,7 @@ _PATIENCE = 30.0
 
 
 def predicted_report(setup: Setup) -> Json:
-    """Compiles no kernel."""
+    """Compiles no kernel, unless the devices were calibrated."""
     plan = _plan(setup, setup.placement)
     steps = tuple(replace(step, preference=_preference(setup, step)) for step in plan.steps)
     report = _report(setup, replace(plan, main=with_boundaries(plan.main, steps), steps=steps))
@@ -72,6 +72,8 @@ def operations_of(report: Json) -> Iterator[Json]:
 
 
 def _plan(setup: Setup, placement: Placement) -> Plan:
+    if setup.calibrated:  # The runtime keeps what it measured to itself.
+        return replace(setup, placement=placement).compile().plan
     devices, graph = setup.runtime.devices, setup.graph()
     with concerning(setup.model.name), closing(Health(devices, _PATIENCE)) as health:
         options = CompileOptions(
@@ -94,7 +96,8 @@ def _preference(setup: Setup, step: Step) -> MemoryPreference:
 
 def _report(setup: Setup, plan: Plan) -> Json:
     devices = [{"name": each.name, "simulated": is_simulated(each)} for each in setup.runtime.devices]
-    report = {"model": setup.model.name, "devices": devices, **plan.explain(), "measured_seconds": None}
+    report: Json = {"model": setup.model.name, "devices": devices, "calibrated": setup.calibrated}
+    report |= {**plan.explain(), "measured_seconds": None}
     for step in report["steps"]:
         step.update(measured_start=None, measured_seconds=None)
     return report | {"alternative": _alternative(setup)}

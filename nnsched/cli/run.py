@@ -31,6 +31,7 @@ def run(
     devices: options.DevicesOption = None,
     placement: options.PlacementOption = options.Placement.COST,
     goal: options.GoalOption = options.Goal.FAST_SINGLE_ANSWER,
+    calibrate: options.CalibrateOption = False,
     threads: options.ThreadsOption = None,
     signature: options.SignatureOption = None,
     trace_file: options.TraceOption = None,
@@ -38,7 +39,7 @@ def run(
     """Run a model once, and show or save its outputs."""
     normalization, names = normalization_from(mean, std), read_labels(labels) if labels else []
     with options.set_up(
-        model, devices, threads=threads, placement=placement, goal=goal, signature=signature
+        model, devices, placement, goal, calibrate, threads=threads, signature=signature
     ) as setup:
         net = setup.compile()
         arrays = read_inputs(inputs or [], net.inputs, normalization)

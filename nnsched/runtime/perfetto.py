@@ -43,17 +43,19 @@ def trace_events(runs: Sequence[RunRecord], now: float) -> dict[str, Any]:
     clock = _Clock(min((run.called for run in runs), default=now), now)
     tracks = defaultdict[tuple[str, str], list[_Span]](list)
     running: dict[RunRecord, _Span] = {}
+    work: dict[StepRecord, _Span] = {}
     arrows: list[tuple[str, _Span, int, _Span]] = []
     for number, run in enumerate(runs):
         whole = _run_span(run, number, clock)
         tracks[f"model {run.model}", "runs"].append(whole)
         running[run] = last = whole.phases[-1]
         for step in list(run.steps):
-            waiting, working = _step_spans(step, run.model, number, clock)
-            tracks[f"device {step.device}", "work"].append(working)
-            if waiting.phases:
-                tracks[f"device {step.device}", "waiting"].append(waiting)
-            arrows.append(("step", last, last.start, working))
+            if step not in work:  # Runs that were merged into a batch share their steps.
+                waiting, work[step] = _step_spans(step, run.model, number, clock)
+                tracks[f"device {step.device}", "work"].append(work[step])
+                if waiting.phases:
+                    tracks[f"device {step.device}", "waiting"].append(waiting)
+            arrows.append(("step", last, last.start, work[step]))
     for run, span in running.items():
         earlier = (running[each] for each in dict.fromkeys(run.after) if each in running)
         arrows += [("fence", each, max(each.start, min(each.end - 1, span.start)), span) for each in earlier]

@@ -108,7 +108,8 @@ class _Sequence:
             if index in last.outputs and difference(result, values[index], allowed):
                 allowed += _sensitivity(graph, last, _uncertain(operations, values), values)[index]
             if complaint := difference(result, values[index], allowed):
-                raise _DifferenceError(f"in {graph.describe(index)}, {complaint}")
+                where = "" if (index,) == last.outputs else f"in {graph.describe(index)}, "
+                raise _DifferenceError(where + complaint)
         return results
 
 

@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,9 @@ import pytest
 import nnsched
 from nnsched.cli.wording import Wording
 from nnsched.devices import CpuDevice, SimulatedDevice
-from tests.fakes import FakeDevice
+from nnsched.devices.interface import Costs
+from nnsched.model.delegate import delegated
+from tests.fakes import FakeDevice, model_of
 from tests.tflite_files import operator, subgraph, tensor, write
 
 PACKAGE = Path(nnsched.__file__).parent
@@ -95,6 +98,22 @@ def test_measuring_times_each_step(cli):
     first, second = told["steps"]
     assert min(told["measured_seconds"], first["measured_seconds"], second["measured_start"]) >= 0.002
     assert re.search("measured at .*predicted measured", cli(*arguments, "--measure"), re.S)
+
+
+def test_both_placements_are_predicted_from_a_calibration(cli, monkeypatch):
+    slow = Costs(launch_seconds=7.0)
+    monkeypatch.setattr("nnsched.runtime.runtime.calibrate", lambda devices, *_: dict.fromkeys(devices, slow))
+    told = json.loads(cli("explain", "sub.tflite", "-d", "reference", "--calibrate", "--json"))
+    assert told["calibrated"]
+    assert [round(each["predicted_seconds"]) for each in (told, told["alternative"])] == [7, 7]
+
+
+def test_the_delegates_forms_count_towards_the_oldest_release():
+    model = model_of(lambda b, x: b.hard_swish(x))
+    with nnsched.Runtime([FakeDevice()]) as runtime:
+        both = model, replace(model, graph=delegated(model.graph))
+        told = [runtime.compile_sync(each).plan.explain()["android"] for each in both]
+    assert [(each["release"], len(each["operations"])) for each in told] == [("11", 1), ("8.1", 0)]
 
 
 @pytest.mark.parametrize("output", [[], ["--json"]])

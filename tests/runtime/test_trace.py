@@ -70,6 +70,14 @@ async def test_overlapping_runs_are_joined_to_their_steps_and_to_what_they_await
     assert [each["process"] for each in in_order] == ["device npu", "device cpu", "device npu"]
 
 
+def test_the_step_of_a_batch_is_drawn_once_with_an_arrow_from_each_run(saved):
+    trace, steps = Trace(), [StepRecord(0, "npu", submitted=2, ready=2, started=3, ended=4)]
+    trace.runs += [RunRecord("m", Priority.LOW, at, admitted=at, ended=5, steps=steps) for at in (0, 1)]
+    slices, arrows = saved(trace)
+    (work,) = [each for each in slices if each["name"] == "m step 0"]
+    assert [(source["args"]["run"], target) for _, source, target in arrows] == [(0, work), (1, work)]
+
+
 async def test_runs_that_fail_or_have_not_ended_say_so(runtime, device, saved):
     net, trace = await runtime.compile(plus_one()), Trace()
     device.fails.add("run")
