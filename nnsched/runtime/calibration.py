@@ -20,16 +20,18 @@ from nnsched.plan.support import ask
 from nnsched.runtime.compilation import prepare
 from nnsched.runtime.probes import idle_probe, work_probes
 
-_ROUNDS = 3
+_ROUNDS = 8
 """Probes take turns, so that a busy moment spoils no probe's every run."""
-_TURN_SECONDS = 0.008
+_TURN_SECONDS = 0.003
+_FEWEST_RUNS = 2
+"""In one turn. The first finds the caches cold and the threads asleep."""
 _PATIENCE_SECONDS = 30.0
 _STIFFNESS = 0.05
 """How firmly a class of work keeps its nominal proportion to the others, where the probes say little."""
 
 
 def calibrate(devices: Iterable[Device], stop: Fence | None = None) -> dict[Device, Costs]:
-    """Blocks for a second or two for each device, which must be open. Failing `stop` ends it early."""
+    """Blocks for a few seconds for each device, which must be open. Failing `stop` ends it early."""
     measured, probes = {}, [idle_probe(1), idle_probe(512), *work_probes()]
     for device in devices:
         try:
@@ -45,8 +47,9 @@ def _measure(device: Device, probes: Sequence[Graph], stop: Fence) -> Costs:
     seconds = _least_seconds(device, taken, stop)
     costs, (small, large) = _with_usable_figures(device.costs), probes[:2]
     if small in seconds and large in seconds:
-        launch, loaded = seconds.pop(small), seconds.pop(large)
-        per_byte = max(loaded - launch, 0) / _moved(large)
+        launch = min(seconds.values())  # The small probe's, unless that was disturbed.
+        per_byte = (seconds[large] - launch) / _moved(large)
+        del seconds[small], seconds[large]
         costs = replace(costs, launch_seconds=launch, transfer_seconds_per_byte=per_byte)
     if not seconds:
         return costs
@@ -96,12 +99,12 @@ class _Bench:
         """The seconds of each of a few runs."""
         inputs = [Slot(_ones(type_)) for type_ in probe.types(probe.inputs)]
         outputs = [Slot(_ones(type_)) for type_ in probe.types(probe.outputs)]
-        end = (now := time.perf_counter()) + _TURN_SECONDS
-        while now < end:
+        runs, end = 0, time.perf_counter() + _TURN_SECONDS
+        while (runs := runs + 1) <= _FEWEST_RUNS or time.perf_counter() < end:
             start = time.perf_counter()
             self._last_run = step.submit(Request(inputs, outputs, self._abandoned), ())
             self._wait()
-            yield (now := time.perf_counter()) - start
+            yield time.perf_counter() - start
 
     def _wait(self) -> None:
         def wake(fence: Fence) -> None:
