@@ -18,7 +18,8 @@ from nnsched.runtime.run import Run
 RowShapes = tuple[Extents, ...]
 """The inputs' shapes without their first axis. Runs merge only if these agree."""
 
-_WARM_SHAPES = 256
+_WARM_SHAPES = 128
+"""Beyond these only full batches may be new, lest devices drop what they have made for lone runs."""
 
 
 @dataclass(eq=False, slots=True)
@@ -131,13 +132,15 @@ class Batcher:
     def _party(self, first: _Rider, lane: _Lane) -> list[_Rider]:
         """The most runs whose rows add up to a size that is warm or usual; failing that, all that fit."""
         riders, rows, best = [first], first.rows, 0
+        may_be_new = self._cold is None and len(self._warm) < _WARM_SHAPES
+        usual = self.sizes if may_be_new else () if self._cold else (self._limit,)
         for rider in lane.alike.get(first.shapes, ()):
             if (rows := rows + rider.rows) > self._limit:
                 break
             riders.append(rider)
-            if (rows, first.shapes) in self._warm or (self._cold is None and rows in self.sizes):
+            if rows in usual or (rows, first.shapes) in self._warm:
                 best = len(riders)
-        return riders[: best or (1 if self._cold else None)]
+        return riders[: best or (None if may_be_new else 1)]
 
     def _leave(self, rider: _Rider, _: Fence) -> None:
         with self._lock:

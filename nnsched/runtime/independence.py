@@ -15,8 +15,8 @@ from nnsched.runtime.arguments import accepted_shapes
 Row = list[Array]
 """For each input or output, the part that belongs to one sample."""
 
-_TRIAL_EXTENTS = (16, 64, 224)
-"""For the axes that are left open. A model with many strides may refuse the smaller ones."""
+_TRIAL_EXTENTS = (16, 64, 224, 1)
+"""For free axes that are unknown or 1, which would hide much. A model may refuse some of these."""
 _ROUNDING = 0.02
 """Of an output's range. Another batch size may take other kernels, which round in another way."""
 
@@ -28,9 +28,12 @@ def row_shapes(model: Model, graph: Graph) -> tuple[Extents, ...]:
     """
     require(not model.state, "it has variable tensors")
     require(graph.inputs, "it has no inputs")
+    stored = []
     for index, accepted in zip(graph.inputs, accepted_shapes(model), strict=True):
-        require(accepted and accepted[0] is None, f"{graph.describe(index)} has no free first axis")
-    stored = [(type_.shape or ())[1:] for type_ in graph.types(graph.inputs)]
+        if not accepted or accepted[0] is not None:
+            raise BadDataError(f"{graph.describe(index)} has no free first axis")
+        pairs = zip(graph.tensors[index].type.shape or (), accepted, strict=True)
+        stored.append([fixed if extent == 1 else extent for extent, fixed in pairs][1:])
     for extent in _TRIAL_EXTENTS:
         shapes = tuple(tuple(extent if each is None else each for each in shape) for shape in stored)
         try:
@@ -76,9 +79,9 @@ def _works_along(graph: Graph, operation: Operation, axes: dict[int, int]) -> bo
     return isinstance(named, tuple) and (axes[source] in named or axes[source] - len(call.shape()) in named)
 
 
-def sample_rows(graph: Graph, shapes: Sequence[Extents], count: int) -> list[Row]:
+def sample_row(graph: Graph, shapes: Sequence[Extents], seed: int) -> Row:
     """Plain integers are 0 or 1, which serve as indices, masks and counts alike."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
 
     def sample(type_: TensorType, shape: Extents) -> Array:
         if type_.kind.is_float:
@@ -86,13 +89,17 @@ def sample_rows(graph: Graph, shapes: Sequence[Extents], count: int) -> list[Row
         low, high = (np.iinfo(type_.dtype).min, np.iinfo(type_.dtype).max) if type_.scale else (0, 1)
         return rng.integers(low, high, (1, *shape), endpoint=True).astype(type_.dtype)
 
-    return [list(map(sample, graph.types(graph.inputs), shapes)) for _ in range(count)]
+    return list(map(sample, graph.types(graph.inputs), shapes))
 
 
-def check_by_trial(graph: Graph, rows: Sequence[Row], compute: Callable[[Sequence[Row]], Row]) -> None:
-    """Catches what shapes cannot show, such as a reshape that interleaves the rows. Takes three rows."""
-    a, b, c = rows
-    trials = zip(*map(compute, [(a,), (b,), (a, b), (a, c), (c, b)]), strict=True)
+def _unlike(row: Row) -> Row:
+    """Differs in every element, as a second random row of few integers might not."""
+    return [~each if each.dtype == bool else 1 - each for each in row]
+
+
+def check_by_trial(graph: Graph, a: Row, b: Row, compute: Callable[[Sequence[Row]], Row]) -> None:
+    """Catches what shapes cannot show, such as a reshape that interleaves the rows."""
+    trials = zip(*map(compute, [(a,), (b,), (a, b), (a, _unlike(b)), (_unlike(a), b)]), strict=True)
     for index, (only_a, only_b, a_b, a_c, c_b) in zip(graph.outputs, trials, strict=True):
         beside_c = np.concatenate([a_c[: len(only_a)], c_b[len(only_a) :]])
         alone = np.concatenate([only_a, only_b])

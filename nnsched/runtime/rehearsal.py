@@ -7,7 +7,7 @@ from nnsched.core.policy import Priority
 from nnsched.graph.types import Extents
 from nnsched.runtime.batcher import Batcher
 from nnsched.runtime.execution import arrays_of
-from nnsched.runtime.independence import Row, check_by_trial, sample_rows
+from nnsched.runtime.independence import Row, check_by_trial, sample_row
 
 
 def rehearse(batcher: Batcher, shapes: tuple[Extents, ...], compilation: Fence) -> None:
@@ -29,8 +29,8 @@ def rehearse(batcher: Batcher, shapes: tuple[Extents, ...], compilation: Fence) 
             compilation.remove_callback(stop)
         return arrays_of(outputs)
 
-    rows = sample_rows(merger.plan.main.graph, shapes, 3)
-    check_by_trial(merger.plan.main.graph, rows, compute)
+    graph = merger.plan.main.graph
+    check_by_trial(graph, row := sample_row(graph, shapes, 0), sample_row(graph, shapes, 1), compute)
     for size in reversed(batcher.sizes):  # A device that cannot keep them all then keeps the lone run's.
-        compute(rows[:1] * size)
+        compute([row] * size)
         batcher.mark_warm(size, shapes)

@@ -164,6 +164,30 @@ async def test_a_model_whose_rows_do_not_stay_apart_is_refused(runtime, device, 
     assert all(step.closed for step in device.steps)
 
 
+async def test_an_axis_that_is_compiled_as_one_hides_nothing(runtime):
+    def across(b, x):
+        return b.reshape(b.transpose(x, perm=(1, 0)), shape=b.shape(x))
+
+    with pytest.raises(BadDataError, match="depended on the rest"):
+        await runtime.compile(model_of(across, (None, None)), shapes=[(1, 1)], max_batch=2)
+
+
+async def test_attention_over_tokens_of_any_length(runtime, device):
+    b, table = ModelBuilder(), np.random.default_rng(0).normal(size=(50, 4)).astype(np.float32)
+    ids, mask, kinds = (b.input(name, (None, None), np.int64) for name in ("ids", "mask", "kinds"))
+    x = b.add(b.gather(table, ids, axis=0), b.gather(table, kinds, axis=0))
+    scores = b.batch_matmul(x, b.transpose(x, perm=(0, 2, 1)))
+    scores = b.add(scores, b.expand_dims(b.gather(floats(-99, 0), mask, axis=0), axis=1))
+    net = await runtime.compile(b.build(b.batch_matmul(b.softmax(scores), x)), max_batch=4)
+    given = [[np.arange(at, at + 5 + at % 2)[None] % n for n in (50, 2, 3)] for at in range(20)]
+    device.go.clear()
+    executions = [net.start(*each) for each in given]
+    device.go.set()
+    for execution, inputs in zip(executions, given, strict=True):
+        np.testing.assert_allclose((await execution)[0], (await net.run(*inputs))[0], atol=1e-5)
+    assert runtime.statistics().models["model"].batches
+
+
 @pytest.mark.parametrize("max_batch", [0, 2.0, None, 10**6])
 async def test_max_batch_is_checked(runtime, max_batch):
     with pytest.raises(BadDataError, match="max_batch must be"):
