@@ -35,8 +35,8 @@ def work_probes() -> Iterator[Graph]:
     yield _chain((1, 4, 4, 8), [lambda b, x: b.mul(x, 1)] * 200)
     for layer in _ON_IMAGES:
         yield _chain((1, 64, 64, 32), [layer] * 6)
-    for side in 2, 64:
-        yield _chain((1, side, side, 32), [lambda b, x: b.sign(x), lambda b, x: b.floor_mod(x, 3)])
+    for side in 2, 64:  # The CPU has no kernel for this one.
+        yield _chain((1, side, side, 32), [lambda b, x: b.cumsum(x, axis=3)] * 2)
 
 
 _ON_IMAGES: Sequence[Layer] = (

@@ -1,13 +1,16 @@
 import itertools
+import time
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from nnsched import ExecutionPreference, Runtime
+from nnsched import ExecutionPreference, Model, Runtime
 from nnsched.core.fence import all_of
+from nnsched.devices import SimulatedDevice, simulated
 from nnsched.devices.interface import Performance
 from nnsched.devices.work import nominal_rates
+from nnsched.model.delegate import delegated
 from tests.fakes import PATIENCE, FakeDevice, doubling_until, model_of, names, plus_one, three_steps
 from tests.plan.exhaustive import cost_of, least_cost, random_devices, random_model
 from tests.plan.plans import plan_of
@@ -163,3 +166,14 @@ def test_in_any_order_it_is_the_same_and_no_worse_than_android_or_one_device(see
     alone = [[device] for device in devices if kinds <= (device.takes or kinds)]
     rivals = [plan_of(model, listed, "android", preference) for listed in (*orders, *alone)]
     assert judged(plans[0], preference) <= min(judged(plan, preference) for plan in rivals) * (1 + 1e-9)
+
+
+def test_a_simulated_device_takes_the_predicted_time(tmp_path, monkeypatch):
+    held, profile = [], tmp_path / "slow.toml"
+    monkeypatch.setattr(simulated, "_hold", lambda _, until: held.append(until))
+    profile.write_text("feature_level = 29\ntransfer_bytes_per_second = 9\ncpu_multiply_adds_per_second = 5")
+    model = model_of(lambda b, x: b.hard_swish(b.tanh(dense(b, x))), (4, 16))
+    with Runtime([SimulatedDevice(profile)]) as runtime:
+        net, before = runtime.compile_sync(Model(delegated(model.graph))), time.monotonic()
+        net.run_sync(np.ones((4, 16), np.float32))
+    assert before <= held[0] - net.plan.predicted_seconds <= time.monotonic()
