@@ -148,7 +148,7 @@ def test_more_than_three_partitions_give_a_warning(partitions):
 
 @pytest.mark.parametrize("placement", ["cost", "android"])
 def test_a_signed_mobilenet_runs_its_convolutions_on_hidl_1_2(placement):
-    model = as_tflite(nnsched.load(data_path("models", "mobilenet_v2_int8.tflite")))
+    model = nnsched.load(data_path("models", "mobilenet_v2_int8.tflite"))
     with Runtime([SimulatedDevice("hidl-1.2"), CpuDevice()], strict=True) as runtime:
         net = runtime.compile_sync(model, placement=placement)
         assert net.run_sync(fed("mobilenet_v2_int8", CAT))[0].argmax() == 286

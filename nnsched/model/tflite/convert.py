@@ -6,6 +6,7 @@ from dataclasses import replace
 from nnsched.core.errors import BadDataError, BadIndexError, require
 from nnsched.graph.graph import Graph, Operation, Origin
 from nnsched.model.batching import with_free_batch
+from nnsched.model.delegate import delegated
 from nnsched.model.model import Model
 from nnsched.model.simplify import simplified
 from nnsched.model.tflite.builtins import BUILTINS
@@ -39,7 +40,7 @@ def model_from_tflite(data: bytes, name: str, signature: str | None) -> Model:
     graph = simplified(_checked_for_some_shapes(graph, open_))
     state = tuple(conversion.variables[variable].value for variable in scope.assigned)
     return Model(
-        graph if state else with_free_batch(graph, open_),
+        delegated(graph if state else with_free_batch(graph, open_)),
         name,
         state=tuple(value for value in state if value is not None),
         free_axes=tuple(axes | {0} if each.shape else axes for each, axes in zip(stored, open_, strict=True)),
