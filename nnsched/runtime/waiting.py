@@ -33,6 +33,8 @@ async def give_up(done: Fence, stop: Callable[[Error], object], interruption: Ba
     elif not done.done():
         stop(CancelledError("the task that waited for it was cancelled"))
         await _outlast(done)
+    else:
+        _ = done.error  # The caller has lost interest, so a failure that came just before is not logged.
 
 
 def give_up_sync(done: Fence, stop: Callable[[Error], object]) -> None:

@@ -57,6 +57,16 @@ async def test_a_full_queue_keeps_out_no_other_priority(open_runtime, device, fu
     assert (await net.start(X, priority=other))[0].tolist() == [2, 3, 4]
 
 
+async def test_a_run_that_is_late_and_cancelled_at_once_logs_nothing(runtime, caplog):
+    net = await runtime.compile(plus_one())
+    task = asyncio.create_task(net.run(X, timeout=0))
+    await asyncio.sleep(0)
+    assert task.cancel()
+    await asyncio.wait([task])
+    await runtime.aclose()
+    assert not caplog.records
+
+
 async def test_a_compilation_that_misses_its_deadline_frees_what_it_prepared(runtime, device):
     with pytest.raises(DeadlineError, match="compilation"):
         runtime.compile_sync(plus_one(), deadline=time.monotonic())
