@@ -99,6 +99,22 @@ def test_top_k(dtype, lower_index_first):
         check_exactly("topk_v2", values, k=k, lower_index_first=lower_index_first)
 
 
+@pytest.mark.parametrize("operation", ["mean", "reduce_sum", "reduce_max"])
+def test_integer_reductions(operation):
+    values = np.random.default_rng(0).choice(edges("int32"), (3, 1, 22))
+    for axes in ([2], [0, 1], [0, 2], []):
+        check_exactly(operation, values, axes=axes)
+
+
+@pytest.mark.parametrize(("dtype", "axis"), [("float32", 1), ("float32", -1), ("int32", -1), ("int64", 0)])
+@pytest.mark.parametrize("exclusive", [False, True])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_cumulative_sums(dtype, axis, exclusive, reverse):
+    for width in WIDTHS:
+        values = np.random.default_rng(0).uniform(-99, 99, (3, 4, width)).astype(dtype)
+        check_exactly("cumsum", values, axis=axis, exclusive=exclusive, reverse=reverse)
+
+
 DATA = np.arange(120, dtype=np.float32).reshape(2, 3, 4, 5)
 
 

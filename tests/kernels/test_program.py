@@ -41,11 +41,18 @@ def test_a_real_model_is_one_native_table_with_a_small_arena(name):
 
 def test_a_rare_operation_runs_between_native_parts_and_is_named():
     b = ModelBuilder()
-    model = b.build(b.neg(b.cumsum(b.abs(b.input("x", (4,))))))
+    model = b.build(b.neg(b.matrix_diag(b.abs(b.input("x", (4,))))))
     with Runtime([CpuDevice(2)], strict=True) as runtime:
         net = runtime.compile_sync(model)
-        assert [origin.name for origin in net.plan.steps[0].interpreted] == ["CUMSUM"]
-        assert net.run_sync(np.float32([1, -2, 3, -4]))[0].tolist() == [-1, -3, -6, -10]
+        assert [origin.name for origin in net.plan.steps[0].interpreted] == ["MATRIX_DIAG"]
+        assert net.run_sync(np.float32([1, -2, 3, -4]))[0].tolist() == np.diag([-1, -2, -3, -4]).tolist()
+
+
+def test_reading_a_free_extent_is_not_left_to_numpy():
+    b = ModelBuilder()
+    with Runtime([CpuDevice(1)], strict=True) as runtime:
+        net = runtime.compile_sync(b.build(b.shape(b.input("x", (None, 3)))))
+        assert not net.plan.steps[0].interpreted
 
 
 def test_shapes_that_the_data_decides_are_specialised_as_they_come():

@@ -23,6 +23,7 @@ from nnsched.kernels.cpu.rules import (
     matmul,
     movement,
     resize,
+    scanning,
     searching,
     statistics,
 )
@@ -33,11 +34,13 @@ from nnsched.memory.blocks import Strategy
 from nnsched.ops.families.control import loop_timed_out
 from nnsched.ops.families.joining import needs_requantization
 from nnsched.ops.inference import specialised
+from nnsched.ops.registry import signatures
 
 
 def native_kinds() -> frozenset[str]:
-    """The operations that have kernels, at least in their usual forms."""
-    return frozenset((*RULES, *REWRITES, *layer.KINDS))
+    """The operations that have kernels, at least in their usual forms, or that the shapes alone decide."""
+    folded = (name for name, signature in signatures().items() if signature.reads_only_shapes)
+    return frozenset((*RULES, *REWRITES, *layer.KINDS, *folded))
 
 
 def prepared(graph: Graph, shapes: Sequence[Shape], values: Mapping[int, Array | None]) -> Graph:
@@ -176,7 +179,7 @@ def _emit_while(places: Places, site: Site) -> None:
     assembler.place(end)
 
 
-_FAMILIES = detection, elementwise, indexing, lstm, matmul, movement, resize, searching, statistics
+_FAMILIES = detection, elementwise, indexing, lstm, matmul, movement, resize, scanning, searching, statistics
 RULES: dict[str, Rule] = {
     **{kind: rule for family in _FAMILIES for kind, rule in family.RULES.items()},
     "IF": Rule(_emit_if, _has_native_subgraphs),

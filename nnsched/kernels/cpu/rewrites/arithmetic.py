@@ -8,6 +8,16 @@ import numpy as np
 from nnsched.graph.types import Kind, TensorType
 from nnsched.kernels.cpu.places import Site
 from nnsched.kernels.cpu.rewrites.draft import FLOAT, Draft, Rewrite
+from nnsched.kernels.cpu.rewrites.movement import sliced
+from nnsched.ops.families.reduction import reduced_axes
+
+_COMBINING = {
+    "MEAN": "ADD",
+    "REDUCE_SUM": "ADD",
+    "REDUCE_PROD": "MUL",
+    "REDUCE_MAX": "MAXIMUM",
+    "REDUCE_MIN": "MINIMUM",
+}
 
 
 def _instance_normalization(draft: Draft, site: Site) -> bool:
@@ -38,6 +48,25 @@ def _logical_reduction(kind: str, draft: Draft, site: Site) -> bool:
     return True
 
 
+def _integer_reduction(kind: str, draft: Draft, site: Site) -> bool:
+    """Folds each axis in half until one element is left, by an elementwise operation of this kind."""
+    source, result = site.call.input(), site.call.output
+    if source.kind.is_float or source.kind.is_quantized:
+        return False
+    totals = draft.convert(site.source(), TensorType(Kind.INT64, None))
+    for axis in reduced_axes(site.call):
+        while (extent := draft.type(totals).extents[axis]) > 1:
+            half, whole = extent // 2, [slice(None)] * axis
+            ends = (sliced(draft, totals, *whole, end) for end in (slice(half), slice(-half, None)))
+            middle = [sliced(draft, totals, *whole, slice(half, -half))] if extent % 2 else []
+            totals = draft.add("CONCATENATION", draft.add(kind, *ends), *middle, axis=axis)
+    if site.operation.kind == "MEAN":
+        count = draft.constant(np.array(source.size // result.size, np.int64))
+        totals = draft.add("DIV", totals, count, truncate=True)
+    draft.convert(draft.add("RESHAPE", totals, shape=result.extents), site.result)
+    return True
+
+
 def _one_hot(draft: Draft, site: Site) -> bool:
     indices, *choices = site.operation.reads
     shape = site.call.output.extents
@@ -53,6 +82,7 @@ REWRITES: dict[str, Rewrite] = {
     "ADD_N": _add_n,
     "INSTANCE_NORMALIZATION": _instance_normalization,
     "ONE_HOT": _one_hot,
+    **{name: partial(_integer_reduction, kind) for name, kind in _COMBINING.items()},
     "REDUCE_ALL": partial(_logical_reduction, "REDUCE_MIN"),
     "REDUCE_ANY": partial(_logical_reduction, "REDUCE_MAX"),
 }

@@ -1,0 +1,39 @@
+"""Cumulative sums."""
+
+import math
+
+from nnsched.graph.types import Kind
+from nnsched.kernels.cpu.native.scanning import Scan, running_sum
+from nnsched.kernels.cpu.places import Places, Rule, Site
+from nnsched.kernels.cpu.strided import filling
+from nnsched.kernels.simd import target
+from nnsched.kernels.simd.kernel import Call
+
+
+def _cumsum(places: Places, site: Site) -> None:
+    call, assembler, shape, dtype = site.call, places.assembler, site.call.shape(), site.call.output.dtype
+    axis = call["axis"] % len(shape)
+    outer, length, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    row, skipped = inner * dtype.itemsize, int(call["exclusive"])
+    first, step = ((length - 1) * row, -row) if call["reverse"] else (0, row)
+    if skipped:
+        to = places.view(site.result)
+        edge = to._replace(address=to.address + first, strides=(length * row, dtype.itemsize))
+        filling(assembler, (outer, inner), edge, 0).emit(assembler)
+
+    def part(start: int, stop: int) -> list[Call]:
+        offset = start * length * row + first
+        to, source = places[site.result] + offset + skipped * step, places[site.source()] + offset
+        record = Scan(to, source, stop - start, length * row, length - skipped, step, inner)
+        return [running_sum(record, dtype.name, inner == 1)] if length > skipped else []
+
+    assembler.share(outer, 4 * outer * length * math.ceil(inner / target.current().lanes), part)
+
+
+def _accepts(site: Site) -> bool:
+    """Other reals are summed in a wider type."""
+    kind = site.call.output.kind
+    return not kind.is_quantized and kind is not Kind.FLOAT16
+
+
+RULES = {"CUMSUM": Rule(_cumsum, _accepts)}
