@@ -1,4 +1,5 @@
 PYTHON ?= python3
+EXTRA ?= test
 BIN := .venv/bin
 
 .PHONY: demo test lint
@@ -6,10 +7,10 @@ BIN := .venv/bin
 demo: .venv/has-core
 	$(BIN)/nnsched demo
 
-test: .venv/has-test
+test: .venv/has-$(EXTRA)
 	$(BIN)/pytest -n auto
 
-lint: .venv/has-test .venv/has-lint
+lint: .venv/has-full-test .venv/has-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict nnsched

@@ -2,19 +2,10 @@
 
 from nnsched.core.levels import FeatureLevel
 from nnsched.devices.blocking import BlockingDevice, BlockingStep
+from nnsched.devices.capabilities import Capability, PrepareOptions
 from nnsched.devices.cpu import CpuDevice
 from nnsched.devices.faults import Faults, When
-from nnsched.devices.interface import (
-    Capability,
-    Costs,
-    Device,
-    DeviceType,
-    Performance,
-    PreparedStep,
-    PrepareOptions,
-    Request,
-    Slot,
-)
+from nnsched.devices.interface import Costs, Device, DeviceType, Performance, PreparedStep, Request, Slot
 from nnsched.devices.reference import ReferenceDevice
 from nnsched.devices.simulated import SimulatedDevice
 from nnsched.graph.graph import Graph, Operation

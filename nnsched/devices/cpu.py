@@ -10,7 +10,8 @@ import numpy as np
 from nnsched.core.errors import BadStateError, require
 from nnsched.core.fence import Fence
 from nnsched.devices.blocking import BlockingDevice, BlockingStep, WorkQueue
-from nnsched.devices.interface import Capability, Costs, DeviceType, PreparedStep, PrepareOptions, Request
+from nnsched.devices.capabilities import Capability, PrepareOptions
+from nnsched.devices.interface import Costs, DeviceType, PreparedStep, Request
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Array
 from nnsched.kernels.cpu.board import compile_scheduler

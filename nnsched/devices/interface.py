@@ -4,18 +4,18 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from enum import Flag, IntEnum, auto
+from enum import IntEnum
 
 import numpy as np
 
 from nnsched.core.errors import CancelledError, DeadlineError, Error, ResultCode
 from nnsched.core.fence import Fence
 from nnsched.core.levels import FeatureLevel
-from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, ExecutionPreference, Priority
+from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, Priority
+from nnsched.devices.capabilities import DEFAULT_CAPABILITIES, PrepareOptions
 from nnsched.devices.work import Rates, nominal_rates
 from nnsched.graph.graph import Graph, Origin
 from nnsched.graph.types import Array, Kind
-from nnsched.memory.blocks import Strategy
 from nnsched.memory.preference import MemoryPreference
 
 
@@ -25,16 +25,6 @@ class DeviceType(IntEnum):
     CPU = 2
     GPU = 3
     ACCELERATOR = 4
-
-
-class Capability(Flag):
-    """What a device lets the runtime do, after Arm NN's table."""
-
-    NONE = 0
-    EXTERNALLY_MANAGED_MEMORY = auto()
-    """The runtime chooses how the tensors inside a step share memory."""
-    MULTI_AXIS_PACKING = auto()
-    """Tensors that are live together may lie in one allocation, at different offsets."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,13 +51,6 @@ class Costs:
     transfer_seconds_per_byte: float = 0.0
     rates: Rates = field(default_factory=nominal_rates, repr=False)
     """The speed of the CPU to which the figures are relative. Calibration fits it to the device."""
-
-
-@dataclass(frozen=True, slots=True)
-class PrepareOptions:
-    preference: ExecutionPreference = ExecutionPreference.FAST_SINGLE_ANSWER
-    packing: Strategy | None = None
-    """How to lay out the step's own tensors. Given only to a device with EXTERNALLY_MANAGED_MEMORY."""
 
 
 @dataclass(slots=True, eq=False)
@@ -157,7 +140,7 @@ class Device(ABC):
     type = DeviceType.OTHER
     version = "1"
     feature_level = FeatureLevel.AIDL_4
-    capabilities = Capability.NONE
+    capabilities = DEFAULT_CAPABILITIES
     costs = Costs()
     stops_promptly = False
     """Whether `Request.stop` ends a run in bounded time. Only such a device is lent callers' memory."""

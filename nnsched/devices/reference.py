@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from nnsched.devices.blocking import BlockingDevice, BlockingStep
-from nnsched.devices.interface import Costs, DeviceType, Performance, PreparedStep, PrepareOptions, Request
+from nnsched.devices.capabilities import PrepareOptions
+from nnsched.devices.interface import Costs, DeviceType, Performance, PreparedStep, Request
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Kind
 from nnsched.ops.reference import run_graph

@@ -8,7 +8,8 @@ from typing import Any
 from nnsched.core.errors import Error, ResultCode
 from nnsched.core.levels import FeatureLevel
 from nnsched.core.policy import ExecutionPreference
-from nnsched.devices.interface import Capability, Costs, Device, PreparedStep, PrepareOptions
+from nnsched.devices.capabilities import Capability, PrepareOptions
+from nnsched.devices.interface import Costs, Device, PreparedStep
 from nnsched.devices.unsigned import with_conversions
 from nnsched.graph.graph import Graph
 from nnsched.memory.packing import strategy_for

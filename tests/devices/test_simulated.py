@@ -5,7 +5,7 @@ import pytest
 
 from nnsched.core.errors import CancelledError, DeadlineError, Error, ResultCode
 from nnsched.core.fence import Fence
-from nnsched.devices import Faults, PrepareOptions, Request, SimulatedDevice, Slot, When, simulated
+from nnsched.devices import Faults, PrepareOptions, Request, SimulatedDevice, Slot, When, simulated_step
 from nnsched.memory.preference import MemoryPreference
 from nnsched.memory.shared import SharedMemory
 from nnsched.model.builder import ModelBuilder
@@ -127,7 +127,7 @@ def test_a_buffer_that_misses_its_alignment_is_copied(opened, offsets, copies):
 
 def test_a_result_is_held_for_launch_transfer_and_compute(opened, monkeypatch):
     held = []
-    monkeypatch.setattr(simulated, "_hold", lambda _, until: held.append(until))
+    monkeypatch.setattr(simulated_step, "_hold", lambda _, until: held.append(until))
     rates = "transfer_bytes_per_second = 1", "cpu_multiply_adds_per_second = 0.01"
     device = opened(31, "launch_seconds = 1000", *rates, "performance.float32.time = 0.5")
     before = time.monotonic()
@@ -207,7 +207,7 @@ def test_a_hang_ignores_a_stop_and_writes_afterwards(opened):
 
 def test_it_can_claim_operations_and_speed_that_it_lacks(opened, monkeypatch):
     held = []
-    monkeypatch.setattr(simulated, "_hold", lambda _, until: held.append(until - time.monotonic()))
+    monkeypatch.setattr(simulated_step, "_hold", lambda _, until: held.append(until - time.monotonic()))
     device = opened(27, "launch_seconds = 1000", "faults = { claim_everything = true, slowdown = 3 }")
     newer = graph_of(lambda b, x: b.abs(x))
     assert device.supports(newer) == [None]

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from nnsched import BadDataError, Error, ExecutionPreference, Model, ResultCode, Runtime
-from nnsched.devices.interface import Capability
+from nnsched.devices.capabilities import Capability
 from nnsched.memory.packing import strategy_for
 from nnsched.runtime.compilation import CompileOptions, plan_graph
 from nnsched.runtime.health import Health
