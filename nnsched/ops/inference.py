@@ -156,9 +156,10 @@ def _merged(graph: Graph, index: int, inferred: TensorType) -> TensorType:
 
 
 def _is_foldable(operation: Operation, known: Mapping[int, object], facts: _Facts) -> bool:
-    if operation.subgraphs or not all(index in known for index in operation.reads):
+    signature = signature_of(operation.kind)
+    if operation.subgraphs or signature.is_random or not all(index in known for index in operation.reads):
         return False
-    reads = () if signature_of(operation.kind).reads_only_shapes else operation.reads
+    reads = () if signature.reads_only_shapes else operation.reads
     read, written = (
         sum(facts.types[index].size for index in indices if facts.types[index].is_static)
         for indices in (reads, operation.outputs)

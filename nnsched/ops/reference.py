@@ -11,7 +11,7 @@ from nnsched.graph.graph import Graph, Operation
 from nnsched.graph.types import Array, are_compatible
 from nnsched.ops.calls import check_call, make_call, output_types, with_known_attributes
 from nnsched.ops.registry import signature_of
-from nnsched.ops.signature import Call, Environment
+from nnsched.ops.signature import Call, Environment, Signature
 
 
 def run_operation(
@@ -42,10 +42,15 @@ def run_operation(
         if operation.parameters or None in types:
             check_call(signature, call)
         call = Call(call.inputs, output_types(signature, call), call.attrs, environment)
-        arrays += [None] * (len(call.inputs) - len(arrays))
-        with np.errstate(all="ignore"):  # Infinity and NaN are results like any other.
-            results = signature.reference(call, *arrays)
-        return _as_declared(call, list(results) if isinstance(results, list | tuple) else [results])
+        return run_call(signature, call, arrays)
+
+
+def run_call(signature: Signature, call: Call, arrays: Sequence[Array | None]) -> list[Array]:
+    """Computes a checked call whose outputs have their inferred shapes."""
+    omitted = [None] * (len(call.inputs) - len(arrays))
+    with np.errstate(all="ignore"):  # Infinity and NaN are results like any other.
+        results = signature.reference(call, *arrays, *omitted)
+    return _as_declared(call, list(results) if isinstance(results, list | tuple) else [results])
 
 
 def _as_declared(call: Call, results: list[object]) -> list[Array]:

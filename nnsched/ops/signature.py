@@ -128,6 +128,8 @@ class Signature:
     keeps_quantization: bool = False
     """Whether the outputs must have the scale and zero point of the first input."""
     reads_only_shapes: bool = False
+    is_random: bool = False
+    """Whether each run gives other results, so that it must not be folded."""
 
     @cached_property
     def input_names(self) -> tuple[str, ...]:

@@ -136,6 +136,10 @@ SIGNATURES = (
         "SQUARED_DIFFERENCE", lambda a, b: np.square(a - b), _PLAIN_TYPES + uniform_types({}, *QUANTIZED)
     ),
     _binary("ATAN2", np.arctan2, uniform_types({}, F32, F16), "y x"),
+    _binary("TRUNCATE_MOD", np.fmod, _PLAIN_TYPES),
+    _binary("BITWISE_AND", np.bitwise_and, uniform_types({}, *INTEGERS)),
+    _binary("BITWISE_OR", np.bitwise_or, uniform_types({}, *INTEGERS)),
+    _binary("LEFT_SHIFT", np.left_shift, uniform_types({}, *INTEGERS), "input shift"),
     _binary("BITWISE_XOR", np.bitwise_xor, uniform_types({}, *INTEGERS)),
     _binary("RIGHT_SHIFT", _shift_right, uniform_types({}, *INTEGERS), "input shift"),
     Signature(

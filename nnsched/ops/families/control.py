@@ -34,7 +34,8 @@ def _result_shapes(graph: Graph, shapes: Sequence[Shape]) -> list[Shape]:
     return [type_.shape for type_ in graph.types(graph.outputs)]
 
 
-def _common_shape(first: Shape, second: Shape) -> Shape:
+def common_shape(first: Shape, second: Shape) -> Shape:
+    """What is known of a tensor that has one of these shapes."""
     if first is None or second is None or len(first) != len(second):
         return None
     return tuple(a if a == b else None for a, b in zip(first, second, strict=True))
@@ -59,7 +60,7 @@ def _if_shapes(call: Call) -> list[Shape]:
     _check_condition(call.input())
     shapes = [call.shape(position) for position in range(1, len(call.inputs))]
     branches = _result_shapes(call["then_branch"], shapes), _result_shapes(call["else_branch"], shapes)
-    return list(map(_common_shape, *branches))
+    return list(map(common_shape, *branches))
 
 
 def _if(call: Call, condition: Array, *values: Array) -> list[Array]:

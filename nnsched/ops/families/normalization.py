@@ -77,7 +77,7 @@ def _softmax(call: Call, logits: Array) -> Array:
 
 def _log_softmax(call: Call, logits: Array) -> Array:
     exponents = _exponents(call, logits)
-    return np.asarray(exponents - np.log(np.exp(exponents).sum(call["axis"], keepdims=True)))
+    return np.asarray(exponents - np.log(np.exp(exponents).sum(call["axis"], np.float64, keepdims=True)))
 
 
 def _l2(call: Call, values: Array) -> Array:

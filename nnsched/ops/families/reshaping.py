@@ -14,6 +14,11 @@ _PLAIN = (F32, F16, I32, I64, Kind.INT16, Kind.INT8, Kind.UINT32, Kind.UINT8)
 
 def _reshape_shapes(call: Call) -> list[Extents]:
     source, shape = call.shape(), vector(call, "shape")
+    if call["copy_zeros"]:
+        require(
+            0 not in shape[len(source) :], f"a 0 in {list(shape)} has no extent of {call.input()} to copy"
+        )
+        shape = tuple(extent or source[axis] for axis, extent in enumerate(shape))
     valid = min(shape, default=0) >= -1 and shape.count(-1) <= 1
     require(valid, f"the shape {list(shape)} may have one extent of -1, and no other below zero")
     # Where both have an empty axis, the other axes still tell what -1 stands for.
@@ -56,7 +61,8 @@ SIGNATURES = (
     Signature(
         name="RESHAPE",
         inputs="input",
-        attrs={"shape": Attr(Param.INTS)},
+        # With `copy_zeros`, a 0 stands for the input's extent along that axis, as in ONNX.
+        attrs={"shape": Attr(Param.INTS), "copy_zeros": Attr(Param.BOOL, False)},
         types=moved_types(since(L1, int32=L6)),
         forms=[Form("input shape", L1)],
         keeps_quantization=True,

@@ -5,6 +5,7 @@ import numpy as np
 from nnsched.core.errors import require
 from nnsched.core.levels import L3
 from nnsched.graph.types import Array, Extents
+from nnsched.ops.movement import vector
 from nnsched.ops.numeric import F16, F32, I32
 from nnsched.ops.operands import Operands
 from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Types
@@ -34,7 +35,24 @@ def _draw(call: Call, logits: Array, seeds: Array) -> Array:
     return drawn
 
 
+def _noise(call: Call) -> Array:
+    """From the standard normal distribution, or else uniform from 0 up to 1. Each run draws afresh."""
+    generator = np.random.default_rng()
+    return (generator.standard_normal if call["normal"] else generator.random)(
+        call.output.extents, np.float32
+    )
+
+
 SIGNATURES = (
+    Signature(
+        name="RANDOM",
+        inputs="",
+        attrs={"shape": Attr(Param.INTS), "normal": Attr(Param.BOOL, False)},
+        types=[Types((), (F32,), None)],
+        is_random=True,
+        shapes=lambda call: [vector(call, "shape")],
+        reference=_noise,
+    ),
     Signature(
         name="RANDOM_MULTINOMIAL",
         inputs=_INPUTS,

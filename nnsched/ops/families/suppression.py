@@ -15,7 +15,7 @@ from nnsched.ops.boxes import (
     check_scores_and_coordinates,
     suppress,
 )
-from nnsched.ops.numeric import F32, I32, store
+from nnsched.ops.numeric import F32, I32, I64, store
 from nnsched.ops.operands import Operands
 from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Types
 
@@ -108,7 +108,42 @@ def _padded(call: Call, corners: Array, scores: Array) -> list[Array]:
     return [*outputs, np.asarray(len(found[0]))]
 
 
+def _by_class_shapes(call: Call) -> list[Shape]:
+    batch, _, count = call.shape(1)
+    Operands(call, "boxes scores").shaped("boxes", batch, count, 4)
+    return [(None, 3)]
+
+
+def _by_class(call: Call, corners: Array, scores: Array) -> Array:
+    """ONNX's: each class of each image by itself, giving rows of image, class and box."""
+
+    def penalty(scores: Array, iou: Array) -> tuple[Array, Array]:
+        return scores, ~(iou > call["iou_threshold"])
+
+    rows = [np.empty((0, 3), np.int64)]
+    boxes = np.sort(corners.reshape(*corners.shape[:2], 2, 2), axis=2).reshape(corners.shape)
+    for image, class_ in np.argwhere((scores > call["score_threshold"]).any(2)):
+        own = scores[image, class_]
+        candidates = np.flatnonzero(own > call["score_threshold"])
+        chosen, _ = suppress(boxes[image], own, candidates, max(call["max_per_class"], 0), penalty)
+        rows.append(np.column_stack(np.broadcast_arrays(image, class_, chosen)))
+    return np.concatenate(rows)
+
+
 SIGNATURES = (
+    Signature(
+        name="NON_MAX_SUPPRESSION_BY_CLASS",
+        inputs="boxes scores",
+        ranks={"boxes": 3, "scores": 3},
+        attrs={
+            "max_per_class": Attr(Param.INT, 0),
+            "iou_threshold": Attr(Param.FLOAT, 0.0),
+            "score_threshold": Attr(Param.FLOAT, -np.inf),
+        },
+        types=[Types((F32,), (I64,), None)],
+        shapes=_by_class_shapes,
+        reference=_by_class,
+    ),
     Signature(
         name="BOX_WITH_NMS_LIMIT",
         inputs=_LIMIT_INPUTS,

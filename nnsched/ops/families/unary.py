@@ -68,6 +68,29 @@ def _gelu(x: Array, approximate: bool) -> Array:
     return np.asarray(x * _normal_distribution(x))
 
 
+def _erf(x: Array) -> Array:
+    """Near zero the series keeps the relative error small, which the formula does not."""
+    x = x.astype(np.float64)
+    series = 2 / math.sqrt(math.pi) * x * np.polyval((-1 / 42, 1 / 10, -1 / 3, 1), x * x)
+    return np.where(np.abs(x) < 0.25, series, 2 * _normal_distribution(x * math.sqrt(2)) - 1)
+
+
+_ELEMENTARY: dict[str, Callable[[Array], Array]] = {
+    "TAN": np.tan,
+    "ASIN": np.arcsin,
+    "ACOS": np.arccos,
+    "ATAN": np.arctan,
+    "SINH": np.sinh,
+    "COSH": np.cosh,
+    "ASINH": np.arcsinh,
+    "ACOSH": np.arccosh,
+    "ATANH": np.arctanh,
+    "EXPM1": np.expm1,
+    "LOG1P": np.log1p,
+    "ERF": _erf,
+    "SILU": lambda x: x / (1 + np.exp(-x)),
+    "SOFTPLUS": lambda x: np.logaddexp(x, 0),
+}
 _ACTIVATION_LEVELS = {F32: L1, F16: L3, QU8: L1, QI8: L4}
 _FLOAT_LEVELS = {F32: L3, F16: L3}
 
@@ -106,4 +129,5 @@ SIGNATURES = (
     _unary("RELU_0_TO_1", lambda x: np.clip(x, 0, 1), {}),
     _unary("LEAKY_RELU", lambda x, alpha: np.where(x < 0, alpha * x, x), {}, alpha=Attr(Param.FLOAT, 0.2)),
     _unary("GELU", _gelu, {}, approximate=Attr(Param.BOOL, False)),
+    *(_unary(name, function, {}) for name, function in _ELEMENTARY.items()),
 )
