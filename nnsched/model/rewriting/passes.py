@@ -1,0 +1,34 @@
+"""The order of the passes."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+
+from nnsched.graph.graph import Graph, Operation
+from nnsched.model.rewriting import folding, formulas, layout
+from nnsched.model.rewriting.attention import attention
+from nnsched.model.rewriting.draft import Allowance
+from nnsched.model.rewriting.replay import Rule, rewritten
+
+_RECOGNITION = (
+    folding.neutral,
+    formulas.gated_activation,
+    formulas.softmax,
+    formulas.layer_normalization,
+    attention,
+)
+_FOLDING = (folding.affine, folding.activation, folding.padding, layout.as_reshape)
+
+
+def tidied(graph: Graph, allowance: Allowance) -> Graph:
+    """A graph that computes the same, up to rounding, in the operations and layouts that devices prefer."""
+    feeding = cache(layout.feeding_transpositions)
+
+    def sinking(graph: Graph, operation: Operation) -> Sequence[Rule]:
+        past_operands = partial(layout.past_operands, at_a_cost=operation in feeding(graph))
+        return past_operands, layout.past_source, layout.past_reshape, layout.into_product
+
+    graph = rewritten(graph, lambda *_: _RECOGNITION, allowance)
+    graph = rewritten(graph, sinking, allowance)
+    # A normalisation over channels shows only now that they are last.
+    graph = rewritten(graph, lambda *_: (formulas.layer_normalization, folding.ahead_of_reshape), allowance)
+    return rewritten(graph, lambda *_: _FOLDING, allowance)
