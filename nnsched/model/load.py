@@ -1,31 +1,50 @@
 """Reads a model from a file or from its bytes."""
 
+import importlib.util
 import os
 import stat
 from pathlib import Path
 
-from nnsched.core.errors import BadDataError, Error, FileError, ResultCode, concerning
+from nnsched.core.errors import BadDataError, BadIndexError, Error, FileError, ResultCode, concerning
 from nnsched.model.model import Model
 from nnsched.model.tflite.convert import model_from_tflite
 from nnsched.model.tflite.schema import IDENTIFIER
 
 _HEAD_BYTES = 64
+_ONNX_START = b"\x08"
+"""The tag of a ModelProto's first field, its IR version."""
+_MISSING_EXTRA = (
+    'reading an .onnx file needs the onnx extra; run `pip install ".[onnx]"` in a clone of nnsched'
+)
 
 
 def load(
     source: str | os.PathLike[str] | bytes | bytearray | memoryview, *, signature: str | None = None
 ) -> Model:
-    """The checked model in a .tflite file, given by its path or its contents.
+    """The checked model in a .tflite or .onnx file, given by its path or its contents.
 
-    `signature` picks one of the file's named entry points, and names the inputs and outputs as that does.
-    The model keeps nothing that the caller can change.
+    `signature` picks one of a .tflite file's entry points, and names the inputs and outputs as that does.
+    The model keeps nothing that the caller can change, but it maps an .onnx file's external weights.
     """
     if isinstance(source, str | os.PathLike):
         path = Path(os.fsdecode(source))
         with concerning(_printable(str(path))):
-            return model_from_tflite(_read(path), _printable(path.name), signature)
+            return _model(_read(path), path, signature)
     with concerning("the model's bytes"):
-        return model_from_tflite(_copy(source), "model", signature)
+        return _model(_copy(source), None, signature)
+
+
+def _model(data: bytes, path: Path | None, signature: str | None) -> Model:
+    name = _printable(path.name) if path else "model"
+    if data[4:8] == IDENTIFIER:
+        return model_from_tflite(data, name, signature)
+    if signature is not None:
+        raise BadIndexError(f"it has no signature {signature!r}; an .onnx file has none")
+    if importlib.util.find_spec("onnx") is None:
+        raise Error(_MISSING_EXTRA, ResultCode.BAD_STATE)
+    from nnsched.model.onnx.convert import model_from_onnx  # The extra is optional, and slow to import.
+
+    return model_from_onnx(data, name, path)
 
 
 def _printable(text: str) -> str:
@@ -60,6 +79,6 @@ def _copy(source: bytes | bytearray | memoryview) -> bytes:
 def _check_format(head: bytes) -> None:
     if head.startswith(b"version https://git-lfs"):
         raise BadDataError("it is a Git LFS pointer, not the model itself; fetch that with `git lfs pull`")
-    if head[4:8] != IDENTIFIER:
+    if head[4:8] != IDENTIFIER and not head.startswith(_ONNX_START):
         found = f"it starts with {head[:8]!r}" if head else "it is empty"
-        raise BadDataError(f"it is not a .tflite file: {found}")
+        raise BadDataError(f"it is not a .tflite or .onnx file: {found}")

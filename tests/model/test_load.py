@@ -40,7 +40,7 @@ def test_weights_are_not_copied_out_of_bytes():
     ("contents", "cause"),
     [
         (b"", "it is empty"),
-        (b"<!DOCTYPE html>", "not a .tflite file: it starts with b'<!DOCTYP'"),
+        (b"<!DOCTYPE html>", "not a .tflite or .onnx file: it starts with b'<!DOCTYP'"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (DATA[:100], "truncated"),
     ],

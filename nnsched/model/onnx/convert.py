@@ -1,0 +1,161 @@
+"""Makes a model of an .onnx file."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs
+
+from nnsched.core.errors import BadDataError, concerning, require
+from nnsched.graph.graph import Graph, Operation, Origin, Tensor
+from nnsched.graph.structure import check_extent
+from nnsched.model.model import Model
+from nnsched.model.onnx.errors import MissingValueError, UnsupportedError, as_bad_data, printable, support
+from nnsched.model.onnx.functions import STANDARD_DOMAINS, by_its_schema, inlined, standard_opset
+from nnsched.model.onnx.operator import Operator, schema_of
+from nnsched.model.onnx.operators import CONVERTERS
+from nnsched.model.onnx.scope import Conversion, Scope
+from nnsched.model.onnx.tensors import Weights, declared_type
+from nnsched.model.rewriting.draft import Allowance, Draft
+from nnsched.model.rewriting.passes import tidied
+from nnsched.model.rewriting.values import UnknownRankError, Value
+from nnsched.model.simplify import simplified
+from nnsched.ops.inference import checked, with_shapes
+
+NEWEST_OPSET = 29
+"""A later one may give an operator another meaning."""
+
+
+def model_from_onnx(data: bytes, name: str, path: Path | None) -> Model:
+    graph, output_names, allowance = _imported(data, path)
+    check_extent(graph)
+    with as_bad_data():
+        graph = simplified(checked(tidied(graph, allowance)))
+    graph = _with_output_names(graph, output_names)
+    shapes = [type_.shape for type_ in graph.types(graph.inputs)]
+    free_axes = tuple(
+        frozenset(at for at, extent in enumerate(shape or ()) if extent is None) for shape in shapes
+    )
+    # As in a .tflite file, 1 is stored for an unknown extent, so that there are shapes to plan and compile for.
+    with suppress(BadDataError):
+        graph = with_shapes(
+            graph, [shape and tuple(1 if n is None else n for n in shape) for shape in shapes]
+        )
+    return Model(graph, name, free_axes=free_axes)
+
+
+def _imported(data: bytes, path: Path | None) -> tuple[Graph, list[str], Allowance]:
+    try:
+        file = ModelProto.FromString(data)
+    except DecodeError:
+        raise BadDataError("it starts like an .onnx file, but is truncated or damaged") from None
+    opset, newest = standard_opset(file.opset_import), min(NEWEST_OPSET, defs.onnx_opset_version())
+    require(file.graph.output and file.opset_import, "it has no outputs or no opset, so it may be truncated")
+    require(opset is None or 0 < opset <= newest, f"it has opset {opset}, and nnsched reads up to {newest}")
+    weights, functions = Weights(path, len(data)), {(f.domain, f.name, f.overload): f for f in file.functions}
+    conversion = Conversion(weights, functions, _convert_node)
+    scope = Scope(conversion, Draft(weights.allowance), opset or newest)
+    for nodes in (file.graph.node, *(function.node for function in file.functions)):
+        _note_unknown_operators(scope, nodes)
+    try:
+        inputs = _inputs(scope, file.graph)
+        outputs = scope.convert_graph(file.graph)
+    except BadDataError:
+        _refuse_if_lacking(conversion)  # That is the likelier cause, and the more useful to know.
+        raise
+    _refuse_if_lacking(conversion)
+    return (
+        scope.draft.finish(inputs, outputs),
+        [_name(each.name) for each in file.graph.output],
+        weights.allowance,
+    )
+
+
+def _name(stored: str | bytes) -> str:
+    return stored if isinstance(stored, str) else stored.decode(errors="replace")
+
+
+def _inputs(scope: Scope, graph: GraphProto) -> list[Value]:
+    """Older files list their weights among the inputs."""
+    inputs, weights = [], {tensor.name for tensor in graph.initializer}
+    for each in graph.input:
+        if each.name not in weights:
+            with concerning(f"input {each.name!r}"):
+                try:
+                    inputs.append(scope.draft.input(declared_type(each.type), _name(each.name)))
+                    scope.bind(each.name, inputs[-1])
+                except UnsupportedError as error:
+                    scope.conversion.needs.setdefault(error.need, f"input {each.name!r}")
+                    scope.bind(each.name, None)
+    return inputs
+
+
+def _unknown_operator(scope: Scope, node: NodeProto) -> str | None:
+    if (node.domain, node.op_type, node.overload) in scope.conversion.functions:
+        return None
+    if node.domain not in STANDARD_DOMAINS:
+        return f"{printable(node.domain)}.{printable(node.op_type)}"
+    return None if node.op_type in CONVERTERS else printable(node.op_type)
+
+
+def _note_unknown_operators(scope: Scope, nodes: Iterable[NodeProto]) -> None:
+    for index, node in enumerate(nodes):
+        if need := _unknown_operator(scope, node):
+            scope.conversion.needs.setdefault(need, f"operation {index}")
+        for attribute in node.attribute:
+            _note_unknown_operators(scope, attribute.g.node)
+
+
+def _refuse_if_lacking(conversion: Conversion) -> None:
+    needs = [f"{need} (first in {place})" for need, place in conversion.needs.items()]
+    if needs:
+        raise BadDataError(f"it needs what nnsched does not support: {'; '.join(needs)}") from None
+
+
+def _convert_node(scope: Scope, node: NodeProto) -> None:
+    results: Sequence[Value | TensorProto | None] = [None] * len(node.output)
+    try:
+        with as_bad_data():
+            results = _results(scope, node)
+    except (UnsupportedError, UnknownRankError) as error:
+        need = error.need if isinstance(error, UnsupportedError) else f"{node.op_type} on an unknown rank"
+        scope.conversion.needs.setdefault(need, f"operation {scope.draft.origin.index}")
+    except MissingValueError:
+        pass
+    for name, value in zip(node.output, results, strict=False):
+        if name:
+            scope.bind(name, value)
+
+
+def _results(scope: Scope, node: NodeProto) -> Sequence[Value | TensorProto | None]:
+    if need := _unknown_operator(scope, node):
+        raise UnsupportedError(need)
+    if function := scope.conversion.functions.get((node.domain, node.op_type, node.overload)):
+        return inlined(scope, node, function)
+    schema = schema_of(node.op_type, scope.opset)
+    if schema is None:
+        raise BadDataError(f"opset {scope.opset} has no such operator")
+    operator = Operator(scope, node, schema)
+    results = CONVERTERS[node.op_type](operator)
+    if results is None:
+        return by_its_schema(operator)
+    operator.check_all_read()
+    results = [results] if isinstance(results, Value) else results
+    support(not any(node.output[len(results) :]), f"{node.op_type} with {len(node.output)} outputs")
+    return results
+
+
+def _with_output_names(graph: Graph, names: Sequence[str]) -> Graph:
+    """An output that is also an input, or another output, gets a copy to bear its name."""
+    tensors, operations, outputs = list(graph.tensors), list(graph.operations), list[int]()
+    for index, name in zip(graph.outputs, names, strict=True):
+        if tensors[index].name != name and index in (*graph.inputs, *outputs):
+            origin = Origin(len(operations), "copy to an output")
+            operations.append(Operation("CAST", (index,), (len(tensors),), {}, origin))
+            tensors.append(Tensor(tensors[index].type))
+            index = len(tensors) - 1
+        tensors[index] = replace(tensors[index], name=name)
+        outputs.append(index)
+    return replace(graph, tensors=tuple(tensors), operations=tuple(operations), outputs=tuple(outputs))

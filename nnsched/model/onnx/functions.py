@@ -1,0 +1,85 @@
+"""Inlines the operators that are defined in terms of others, by the file or by their schemas."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from onnx import AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto, TypeProto, helper
+
+from nnsched.core.errors import require
+from nnsched.model.onnx.errors import support
+from nnsched.model.onnx.operator import Operator
+from nnsched.model.onnx.scope import Scope
+from nnsched.model.onnx.tensors import CODES
+from nnsched.model.rewriting.values import Value
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def standard_opset(imports: Iterable[OperatorSetIdProto]) -> int | None:
+    return max((each.version for each in imports if each.domain in STANDARD_DOMAINS), default=None)
+
+
+def by_its_schema(operator: Operator) -> list[Value | None]:
+    schema: Any = operator.schema  # Its type stubs lack what has to do with functions.
+    node, scope = operator.node, operator.scope
+    plain = schema.has_function
+    versions = schema.function_opset_versions if plain else schema.context_dependent_function_opset_versions
+    support(versions, f"this form of {schema.name}")
+    version = min(versions)
+    if plain:
+        body = schema.get_function_with_opset_version(version)
+    else:
+        types = [_type_proto(operator.optional(at)).SerializeToString() for at in range(len(node.input))]
+        body = schema.get_context_dependent_function_with_opset_version(
+            version, node.SerializeToString(), types
+        )
+    function = FunctionProto.FromString(body)
+    support(function.node, f"this form of {schema.name}")
+    defaults = (each.default_value for each in schema.attributes.values() if each.default_value.type)
+    function.attribute_proto.extend(defaults)
+    return inlined(scope, node, function)
+
+
+def _type_proto(value: Value | None) -> TypeProto:
+    return helper.make_tensor_type_proto(CODES[value.kind], value.type.shape) if value else TypeProto()
+
+
+def inlined(scope: Scope, call: NodeProto, function: FunctionProto) -> list[Value | None]:
+    fits = len(call.input) <= len(function.input) and len(call.output) <= len(function.output)
+    require(fits, "it has more inputs or outputs than its function")
+    body, given = (
+        scope.inlined(standard_opset(function.opset_import)),
+        dict(zip(function.input, call.input, strict=False)),
+    )
+    for name, outer in given.items():
+        if outer:
+            body.bind(name, scope.read(outer))
+    omitted = {name for name in function.input if not given.get(name)}
+    attributes = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
+    body.convert_nodes((_bound(node, attributes, omitted) for node in function.node), own_origins=False)
+    return [
+        body.read(name) if outer else None for name, outer in zip(function.output, call.output, strict=False)
+    ]
+
+
+def _bound(template: NodeProto, attributes: Mapping[str, AttributeProto], omitted: set[str]) -> NodeProto:
+    node = NodeProto()
+    node.CopyFrom(template)
+    _bind(node, attributes, omitted)
+    return node
+
+
+def _bind(node: NodeProto, attributes: Mapping[str, AttributeProto], omitted: set[str]) -> None:
+    for at, name in enumerate(node.input):
+        if name in omitted:
+            node.input[at] = ""
+    for at, attribute in reversed(list(enumerate(node.attribute))):
+        name, reference = attribute.name, attribute.ref_attr_name
+        if not reference:
+            for inner in attribute.g.node:
+                _bind(inner, attributes, omitted)
+        elif reference in attributes:
+            attribute.CopyFrom(attributes[reference])
+            attribute.name = name
+        else:
+            del node.attribute[at]

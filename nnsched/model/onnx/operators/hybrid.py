@@ -1,0 +1,44 @@
+"""Recognises a dynamically quantised layer, and runs it on the real input with its 8-bit weights.
+
+That leaves out the rounding of the input, as for the hybrid layers of a .tflite file.
+"""
+
+from onnx import NodeProto
+
+from nnsched.graph.types import Kind
+from nnsched.model.onnx.functions import STANDARD_DOMAINS
+from nnsched.model.onnx.operator import Operator, schema_of
+from nnsched.model.onnx.operators.convolution import convolved
+from nnsched.model.onnx.operators.products import product
+from nnsched.model.onnx.quantized import dequantized
+from nnsched.model.rewriting.values import Value
+
+
+def dynamically_quantized(op: Operator) -> Value | None:
+    """For `Mul(Cast(MatMulInteger(q, weights, zero, ...)), Mul(scale, weight_scale))`, or with ConvInteger."""
+
+    def maker(name: str, *kinds: str) -> NodeProto | None:
+        node = op.scope.makers.get(name)
+        return node if node and node.op_type in kinds and node.domain in STANDARD_DOMAINS else None
+
+    for sums, factor in (op.node.input, op.node.input[::-1]):
+        cast, scales = maker(sums, "Cast"), maker(factor, "Mul")
+        layer = maker(cast.input[0], "MatMulInteger", "ConvInteger") if cast else None
+        source = maker(layer.input[0], "DynamicQuantizeLinear") if layer else None
+        if not (scales and layer and source) or op.scope.read(sums).kind is not Kind.FLOAT32:
+            continue
+        integers, scale, zero = source.output
+        schema = schema_of(layer.op_type, op.scope.opset)
+        if schema and layer.input[::2] == [integers, zero] and scale in scales.input:
+            weight_scale = op.scope.read(scales.input[scales.input[0] == scale])
+            return _layer(Operator(op.scope, layer, schema), op.scope.read(source.input[0]), weight_scale)
+    return None
+
+
+def _layer(op: Operator, x: Value, scale: Value) -> Value | None:
+    weights, zero = op.input(1), op.optional(3)
+    if weights.array is None or scale.array is None or scale.rank > 1:
+        return None
+    if op.schema.name == "MatMulInteger":
+        return product(x, dequantized(weights, scale, zero, -1)) if weights.rank == 2 else None
+    return convolved(op, x, dequantized(weights, scale, zero, 0), None) if scale.array.size == 1 else None

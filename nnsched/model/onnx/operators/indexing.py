@@ -1,0 +1,119 @@
+"""Operators that read or write at positions that are data, or that find such positions."""
+
+import numpy as np
+
+from nnsched.graph.types import Kind, TensorType
+from nnsched.model.onnx.operator import Converter, Operator
+from nnsched.model.onnx.operators.generation import positions
+from nnsched.model.rewriting.movement import (
+    RESHAPES,
+    cast,
+    expanded,
+    extent,
+    joined,
+    moved_axis,
+    picked,
+    reshaped_by,
+    shape,
+    sliced,
+    transposed,
+)
+from nnsched.model.rewriting.values import Value
+from nnsched.ops.families.elements import Combine
+
+_ONLY_MOVING = (*RESHAPES, "STRIDED_SLICE", "TRANSPOSE", "GATHER", "BROADCAST_TO", "TILE")
+
+
+def _is_never_negative(indices: Value) -> bool:
+    for _ in range(8):
+        if node := indices.made_by(*_ONLY_MOVING):
+            indices = node.source
+    if node := indices.made_by("RANGE"):
+        return all(isinstance(node[name], int) and node[name] >= 0 for name in ("start", "delta"))
+    return bool(indices.made_by("WHERE", "ARGMAX", "ARGMIN", "TOPK_V2")) or (
+        indices.array is not None and bool(np.all(indices.array >= 0))
+    )
+
+
+def _from_the_start(indices: Value, counts: Value) -> Value:
+    """ONNX counts a negative index from the end, where GATHER refuses it."""
+    if _is_never_negative(indices):
+        return indices
+    return indices.test("LESS", 0).select(indices + cast(counts, indices.kind), indices)
+
+
+def _gather(op: Operator) -> Value:
+    (data, indices), axis = op.inputs, op["axis"]
+    if indices.array is not None and indices.rank == 0 and data.known_dims is not None:
+        return picked(data, axis, indices.array.item())
+    indices = _from_the_start(indices, extent(data, axis))
+    if indices.array is not None and np.all(np.abs(indices.array) < 2**31):
+        indices = cast(indices, Kind.INT32)  # NNAPI has no int64.
+    return data.apply("GATHER", indices, axis=axis)
+
+
+def _gather_nd(op: Operator) -> Value:
+    (data, indices), shared = op.inputs, op["batch_dims"] or 0
+    (depth,) = op.extents(indices, "last axis of indices", slice(-1, None))
+    indices = _from_the_start(
+        cast(indices, Kind.INT64), sliced(shape(data), {0: slice(shared, shared + depth)})
+    )
+    zeros = sliced(indices, {-1: slice(1)}) * 0
+    leading = [
+        zeros + expanded(positions(extent(data, at)), *range(1, indices.rank - at))
+        for at in range(data.rank)[:shared]
+    ]
+    return data.apply("GATHER_ND", joined([*leading, indices], -1))
+
+
+def _combine(op: Operator) -> int:
+    name = op.choice("reduction", "none", "add", "mul", "max", "min") if op["reduction"] else "none"
+    return int(Combine.REPLACE if name == "none" else Combine[name.upper()])
+
+
+def _scatter_elements(op: Operator) -> Value:
+    return op.draft.apply("SCATTER_ELEMENTS", *op.inputs, axis=op["axis"], combine=_combine(op))
+
+
+def _compress(op: Operator) -> Value:
+    data, chosen = op.input(), reshaped_by(op.input(1).apply("WHERE", to=Kind.INT64), (-1,))
+    return (reshaped_by(data, (-1,)) if op["axis"] is None else data).apply(
+        "GATHER", chosen, axis=op["axis"] or 0
+    )
+
+
+def _top_k(op: Operator) -> list[Value]:
+    def reversed_order(x: Value) -> Value:
+        if op["largest"] != 0:
+            return x
+        return -x if x.kind.is_float else x.apply("BITWISE_XOR", ~np.zeros((), x.kind.dtype))
+
+    x, k = reversed_order(moved_axis(op.input(), op["axis"], -1)), op.argument("k") or op.needed("K")
+    values, indices = op.draft.apply_many("TOPK_V2", [x], [x.kind, Kind.INT64], k=k, lower_index_first=True)
+    return [moved_axis(each, -1, op["axis"]) for each in (reversed_order(values), indices)]
+
+
+def _non_max_suppression(op: Operator) -> Value:
+    boxes = op.input()
+    if op["center_point_box"]:
+        centres, sizes = (sliced(boxes, {-1: half}) for half in (slice(2), slice(2, None)))
+        boxes = joined([centres - sizes / 2, centres + sizes / 2], -1)
+    limits = dict(
+        zip(("max_per_class", "iou_threshold", "score_threshold"), map(op.optional, (2, 3, 4)), strict=True)
+    )
+    rows = TensorType(Kind.INT64, (None, 3))
+    return op.draft.apply_many("NON_MAX_SUPPRESSION_BY_CLASS", [boxes, op.input(1)], [rows], **limits)[0]
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Gather": _gather,
+    "GatherElements": lambda op: op.draft.apply("GATHER_ELEMENTS", *op.inputs, axis=op["axis"]),
+    "GatherND": _gather_nd,
+    "Scatter": _scatter_elements,
+    "ScatterElements": _scatter_elements,
+    "ScatterND": lambda op: op.draft.apply("UPDATE_ND", *op.inputs, combine=_combine(op)),
+    "Compress": _compress,
+    "NonZero": lambda op: transposed(op.input().apply("WHERE", to=Kind.INT64), (1, 0)),
+    "TopK": _top_k,
+    "NonMaxSuppression": _non_max_suppression,
+}

@@ -1,0 +1,118 @@
+"""Operators that rescale each element by a statistic."""
+
+from collections.abc import Callable, Sequence
+
+from nnsched.core.errors import require
+from nnsched.graph.types import Kind
+from nnsched.model.onnx.errors import support
+from nnsched.model.onnx.operator import Converter, Operator
+from nnsched.model.onnx.operators.generation import positions
+from nnsched.model.rewriting.movement import cast, expanded, extent, moved_axis, reshaped, reshaped_by, shape
+from nnsched.model.rewriting.values import Value
+from nnsched.ops.numeric import normalized_axis
+
+
+def _by_channel(vector: Value, like: Value) -> Value:
+    return cast(expanded(vector, *range(1, like.rank - 1)), like.kind)
+
+
+def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
+    """The mean, the differences from it, and the variance. In float32, since squares overflow float16."""
+    x = cast(x, Kind.FLOAT32)
+    mean = x.apply("MEAN", axes=axes, keep_dims=1)
+    centred = x - mean
+    return mean, centred, (centred * centred).apply("MEAN", axes=axes, keep_dims=1)
+
+
+def _standardized(x: Value, axes: Sequence[int], epsilon: float) -> Value:
+    _, centred, variance = _moments(x, axes)
+    return cast(centred * (variance + epsilon).apply("RSQRT"), x.kind)
+
+
+def _batch(op: Operator) -> Value:
+    support(not op["training_mode"], "BatchNormalization in training mode")
+    x, *parameters = op.inputs
+    scale, bias, mean, variance = (cast(each, Kind.FLOAT32) for each in parameters)
+    factor = scale / (variance + op["epsilon"]).apply("SQRT")
+    return x * _by_channel(factor, x) + _by_channel(bias - mean * factor, x)
+
+
+def _instance(op: Operator) -> Value:
+    x, scale, bias = op.inputs
+    return _standardized(x, range(2, x.rank), op["epsilon"]) * _by_channel(scale, x) + _by_channel(bias, x)
+
+
+def _group(op: Operator) -> Value | None:
+    """Before opset 21 the scale and bias were by group, which the function body has."""
+    (x, scale, bias), groups = op.inputs, op["num_groups"]
+    if op.version < 21:
+        return None
+    (channels,) = op.extents(x, "number of channels", slice(1, 2))
+    require(groups > 0 and channels % groups == 0, f"{channels} channels do not make {groups} equal groups")
+    grouped = reshaped(x, (x.dims[0], groups, channels // groups, *x.dims[2:]))
+    unit = reshaped(_standardized(grouped, range(2, grouped.rank), op["epsilon"]), x.dims)
+    return unit * _by_channel(scale, x) + _by_channel(bias, x)
+
+
+def _layer(op: Operator) -> list[Value]:
+    x, scale, bias, epsilon = op.input(), op.input(1), op.optional(2), op["epsilon"]
+    axes = range(normalized_axis(op["axis"], x.rank), x.rank)
+    whole = len(axes) == scale.rank and scale.type.is_static and (not bias or bias.dims == scale.dims)
+    pairs = zip(x.dims[axes[0] :], scale.dims, strict=False)
+    if whole and all(dim == own or (own != 1 and not isinstance(dim, int)) for dim, own in pairs):
+        y = x.apply("LAYER_NORMALIZATION", scale, bias, epsilon=epsilon)
+    else:
+        y = _standardized(x, axes, epsilon) * scale
+        y = y + bias if bias else y
+    if not op.wants(1) and not op.wants(2):
+        return [y]
+    mean, _, variance = _moments(x, axes)
+    return [y, mean, (variance + epsilon).apply("RSQRT")]
+
+
+def _lp(op: Operator) -> Value:
+    x, power = op.input(), op["p"]
+    require(power in (1, 2), f"p must be 1 or 2, not {power}")
+    sums = (x.apply("ABS") if power == 1 else x * x).apply("REDUCE_SUM", axes=(op["axis"],), keep_dims=True)
+    return x / sums.test("EQUAL", 0).select(1, sums if power == 1 else sums.apply("SQRT"))
+
+
+def _local_response(op: Operator) -> Value:
+    size = op["size"]
+    support(size % 2, "LRN of an even size")
+    terms = {"radius": size // 2, "bias": op["bias"], "alpha": op["alpha"] / size, "beta": op["beta"]}
+    return moved_axis(moved_axis(op.input(), 1, -1).apply("LOCAL_RESPONSE_NORMALIZATION", **terms), -1, 1)
+
+
+def _hardmax(x: Value, axis: int) -> Value:
+    axis = normalized_axis(axis, x.rank)
+    best = expanded(x.apply("ARGMAX", to=Kind.INT64, axis=axis, to_scalar=True), axis)
+    return cast(best.test("EQUAL", expanded(positions(extent(x, axis)), *range(1, x.rank - axis))), x.kind)
+
+
+def _along_axis(function: Callable[[Value, int], Value]) -> Converter:
+    """Before opset 13, the axis and all those after it count as one."""
+
+    def convert(op: Operator) -> Value:
+        x, axis = op.input(), op["axis"]
+        if x.known_dims is not None:
+            axis = normalized_axis(axis, x.rank) - x.rank
+        if op.version >= 13 or axis == -1:
+            return function(x, axis)
+        rows = reshaped_by(x, (0,) * (x.rank + axis) + (-1,), copy_zeros=True)
+        return reshaped_by(function(rows, -1), shape(x))
+
+    return convert
+
+
+CONVERTERS: dict[str, Converter] = {
+    "BatchNormalization": _batch,
+    "InstanceNormalization": _instance,
+    "GroupNormalization": _group,
+    "LayerNormalization": _layer,
+    "LpNormalization": _lp,
+    "LRN": _local_response,
+    "Softmax": _along_axis(lambda x, axis: x.apply("SOFTMAX", axis=axis)),
+    "LogSoftmax": _along_axis(lambda x, axis: x.apply("LOG_SOFTMAX", axis=axis)),
+    "Hardmax": _along_axis(_hardmax),
+}

@@ -1,0 +1,106 @@
+"""Pools: NNAPI's where they express the operator, and otherwise one axis at a time."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from nnsched.graph.types import Kind
+from nnsched.model.onnx.operator import Converter, Operator
+from nnsched.model.onnx.operators.generation import positions
+from nnsched.model.onnx.windows import (
+    Window,
+    channels_first,
+    channels_last,
+    padding_scheme,
+    window_attrs,
+    windows_of,
+)
+from nnsched.model.rewriting.movement import cast, padded, reshaped_by, shape, transposed
+from nnsched.model.rewriting.values import Value
+from nnsched.ops.families.line_pooling import Alignment, Statistic
+from nnsched.ops.windows import Padding
+
+
+def _pooled(op: Operator, x: Value, statistic: Statistic) -> Value:
+    windows = windows_of(op, op["kernel_shape"])
+    if result := _planar(op, x, statistic, windows):
+        return result
+    for axis, window in enumerate(windows, 2):
+        (x,) = _along(op, x, axis, window, statistic, [x.kind])
+    return x
+
+
+def _planar(op: Operator, x: Value, statistic: Statistic, windows: Sequence[Window]) -> Value | None:
+    scheme, counts_padding = padding_scheme(op), statistic is Statistic.MEAN_WITH_PADDING
+    # Rounding up is the same as padding further, if the last window then still covers some input.
+    extra = [each.stride - 1 if op["ceil_mode"] and scheme == "NOTSET" else 0 for each in windows]
+    plain = all(
+        each.dilation == 1 and max(each.before, each.after + more) < each.taps
+        for each, more in zip(windows, extra, strict=True)
+    )
+    unusual = (
+        scheme == "SAME_LOWER" or (scheme == "SAME_UPPER" and counts_padding) or statistic is Statistic.SUM
+    )
+    if len(windows) > 2 or not plain or unusual:
+        return None
+    if counts_padding:
+        x = padded(x, {axis: (each.before, each.after) for axis, each in enumerate(windows, 2)})
+        windows = [replace(each, before=0, after=0) for each in windows]
+    windows = [replace(each, after=each.after + more) for each, more in zip(windows, extra, strict=True)]
+    attrs = {"filter_h": [Window(), *windows][-2].taps, "filter_w": windows[-1].taps, **window_attrs(windows)}
+    attrs["padding"] = Padding.SAME if scheme == "SAME_UPPER" else None
+    image = channels_last(x, len(windows))
+    kind = "MAX_POOL_2D" if statistic is Statistic.MAX else "AVERAGE_POOL_2D"
+    result = (
+        image.apply(kind, **attrs)
+        if x.kind.is_float
+        else cast(cast(image, Kind.FLOAT32).apply(kind, **attrs), x.kind)
+    )
+    return channels_first(result, len(windows))
+
+
+def _along(
+    op: Operator, x: Value, axis: int, window: Window, statistic: Statistic, to: list[Kind]
+) -> list[Value]:
+    scheme = padding_scheme(op)
+    alignment = Alignment[scheme] if scheme.startswith("SAME") else Alignment.EXPLICIT
+    options = {
+        "statistic": statistic,
+        "alignment": alignment,
+        "ceil": bool(op["ceil_mode"]) and scheme == "NOTSET",
+    }
+    return op.draft.apply_many("POOL_1D", [x], to, axis=axis, **asdict(window), **options)
+
+
+def _max_pool(op: Operator) -> list[Value]:
+    x, column_major = op.input(), op["storage_order"]
+    if not op.wants(1):
+        return [_pooled(op, x, Statistic.MAX)]
+    order = (0, 1, *reversed(range(2, x.rank))) if column_major else range(x.rank)
+    count = shape(x).reduced("REDUCE_PROD", [0])
+    places = transposed(reshaped_by(positions(count), shape(transposed(x, order))), order)
+    for axis, window in reversed(list(enumerate(windows_of(op, op["kernel_shape"]), 2))):
+        x, chosen = _along(op, x, axis, window, Statistic.MAX, [x.kind, Kind.INT64])
+        places = places.apply("GATHER_ELEMENTS", chosen, axis=axis)
+    return [x, places]
+
+
+def _average_pool(op: Operator) -> Value:
+    return _pooled(op, op.input(), Statistic.MEAN_WITH_PADDING if op["count_include_pad"] else Statistic.MEAN)
+
+
+def _powers(op: Operator) -> Value:
+    return op.input().apply("ABS").apply("POW", op["p"])
+
+
+def _global(kind: str, x: Value) -> Value:
+    return x.apply(kind, axes=range(2, x.rank), keep_dims=True)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "MaxPool": _max_pool,
+    "AveragePool": _average_pool,
+    "LpPool": lambda op: _pooled(op, _powers(op), Statistic.SUM).apply("POW", 1 / op["p"]),
+    "GlobalMaxPool": lambda op: _global("REDUCE_MAX", op.input()),
+    "GlobalAveragePool": lambda op: _global("MEAN", op.input()),
+    "GlobalLpPool": lambda op: _global("REDUCE_SUM", _powers(op)).apply("POW", 1 / op["p"]),
+}

@@ -1,0 +1,119 @@
+"""The names that a graph's nodes can see, and what all the graphs from one file share."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from onnx import FunctionProto, GraphProto, NodeProto, TensorProto
+
+from nnsched.core.errors import BadDataError, concerning, require
+from nnsched.graph.graph import Origin
+from nnsched.graph.limits import MAX_NESTING, MAX_OPERATIONS
+from nnsched.model.onnx.errors import MissingValueError, printable, support
+from nnsched.model.onnx.tensors import Weights, constant_kind
+from nnsched.model.rewriting.draft import Draft
+from nnsched.model.rewriting.values import Value
+
+FunctionKey = tuple[str, str, str]
+"""Domain, name and overload."""
+
+
+@dataclass(slots=True)
+class Conversion:
+    weights: Weights
+    functions: Mapping[FunctionKey, FunctionProto]
+    convert_node: Callable[["Scope", NodeProto], None]
+    needs: dict[str, str] = field(default_factory=dict)
+    """What nnsched lacks for this file, each with the first place that calls for it."""
+    nodes_left: int = MAX_OPERATIONS
+
+
+def origin_of(index: int, node: NodeProto) -> Origin:
+    kind = printable(node.op_type)
+    return Origin(index, f"{kind} {printable(node.name)}" if node.name else kind)
+
+
+class Scope:
+    """One use of a graph or of a function's body."""
+
+    def __init__(
+        self, conversion: Conversion, draft: Draft, opset: int, outer: "Scope | None" = None
+    ) -> None:
+        self.conversion, self.draft, self.opset, self._outer = conversion, draft, opset, outer
+        self.depth: int = outer.depth + 1 if outer else 0
+        require(
+            self.depth <= MAX_NESTING, f"subgraphs and functions are nested beyond the limit of {MAX_NESTING}"
+        )
+        self.makers: dict[str, NodeProto] = {}
+        self.captured: dict[Value, Value] = {}
+        """For each value of an outer draft that is read here, the input of this draft that stands for it."""
+        self._bound: dict[str, Value | TensorProto | None] = {}
+        self._stored: dict[str, TensorProto] = {}
+
+    def inlined(self, opset: int | None = None) -> "Scope":
+        """An inner scope that adds to this very draft."""
+        return Scope(self.conversion, self.draft, opset or self.opset, self)
+
+    def nested(self) -> "Scope":
+        draft = Draft(self.draft.allowance)
+        draft.origin = self.draft.origin
+        return Scope(self.conversion, draft, self.opset, self)
+
+    def bind(self, name: str, value: Value | TensorProto | None) -> None:
+        """A tensor from the file is read when it is first used. None marks what could not be converted."""
+        require(name not in self._bound, f"tensor {name!r} is given a value twice")
+        self._bound[name] = value
+        if isinstance(value, Value):
+            value.name = value.name or printable(name)
+        elif value is not None:
+            self._stored[name] = value
+
+    def read(self, name: str) -> Value:
+        if name not in self._bound:
+            if self._outer is None:
+                raise BadDataError(f"tensor {name!r} is read before anything gives it a value")
+            return self.brought_in(self._outer.read(name))
+        value = self._bound[name]
+        if value is None:
+            raise MissingValueError(f"tensor {name!r} could not be converted")
+        if isinstance(value, TensorProto):
+            with concerning(f"tensor {name!r}"):
+                kind, array = constant_kind(value.data_type), self.conversion.weights.contents(value)
+                value = self._bound[name] = self.draft.constant(array, kind, printable(name))
+        return value
+
+    def brought_in(self, value: Value) -> Value:
+        """A value of the next outer draft, as this one sees it."""
+        if value.draft is self.draft:
+            return value
+        if value.array is not None:
+            return self.draft.constant(value.array, value.type, value.name)
+        if value not in self.captured:
+            self.captured[value] = self.draft.input(value.type, value.name)
+        return self.captured[value]
+
+    def stored(self, name: str) -> TensorProto | None:
+        """A constant as the file has it, which may be in a type that no value can have."""
+        return self._outer.stored(name) if self._outer and name not in self._bound else self._stored.get(name)
+
+    def convert_graph(self, graph: GraphProto) -> list[Value]:
+        """Its outputs. Its inputs must be bound already."""
+        support(not graph.sparse_initializer, "sparse initializers")
+        for tensor in graph.initializer:
+            self.bind(tensor.name, tensor)
+        self.convert_nodes(graph.node)
+        return [self.read(output.name) for output in graph.output]
+
+    def convert_nodes(self, nodes: Iterable[NodeProto], *, own_origins: bool = True) -> None:
+        """The nodes of a function's body are cited as the node that calls it."""
+        calling = self.draft.origin
+        for index, node in enumerate(nodes):
+            self.conversion.nodes_left -= 1
+            require(
+                self.conversion.nodes_left >= 0,
+                f"the model is above the limit of {MAX_OPERATIONS:,} operations",
+            )
+            self.draft.origin = origin_of(index, node) if own_origins else calling
+            with concerning(origin_of(index, node)):
+                self.conversion.convert_node(self, node)
+            self.makers |= dict.fromkeys(node.output, node)
+        self.draft.origin = calling

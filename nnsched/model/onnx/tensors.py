@@ -1,0 +1,136 @@
+"""The types and contents of a file's tensors, those in other files included."""
+
+import math
+import mmap
+import stat
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto, TypeProto, helper, numpy_helper
+
+from nnsched.core.errors import BadDataError, FileError, require
+from nnsched.graph.limits import MAX_CONSTANT_GROWTH, MAX_RANK, MAX_TENSOR_BYTES, SPARE_CONSTANT_BYTES
+from nnsched.graph.types import Array, Kind, TensorType
+from nnsched.model.onnx.errors import UnsupportedError, support
+from nnsched.model.rewriting.draft import Allowance
+
+KINDS: dict[int, Kind] = {
+    TensorProto.FLOAT: Kind.FLOAT32,
+    TensorProto.FLOAT16: Kind.FLOAT16,
+    TensorProto.BOOL: Kind.BOOL,
+    TensorProto.INT8: Kind.INT8,
+    TensorProto.INT16: Kind.INT16,
+    TensorProto.INT32: Kind.INT32,
+    TensorProto.INT64: Kind.INT64,
+    TensorProto.UINT8: Kind.UINT8,
+    TensorProto.UINT32: Kind.UINT32,
+}
+CODES = {kind: code for code, kind in KINDS.items()}
+_WIDENED: dict[int, Kind] = {TensorProto.INT4: Kind.INT8, TensorProto.UINT4: Kind.UINT8}
+"""Constants of these types load as the next wider."""
+
+
+def kind_of(code: int) -> Kind:
+    require(code in TensorProto.DataType.values() and code, f"there is no element type {code}")
+    if code not in KINDS:
+        raise UnsupportedError(f"{TensorProto.DataType.Name(code).lower()} tensors")
+    return KINDS[code]
+
+
+def constant_kind(code: int) -> Kind:
+    return _WIDENED.get(code) or kind_of(code)
+
+
+def declared_type(type_: TypeProto) -> TensorType:
+    which = type_.WhichOneof("value")
+    require(which, "it has no type")
+    support(which == "tensor_type", f"{str(which).removesuffix('_type').replace('_', ' ')} values")
+    tensor = type_.tensor_type
+    stated = (dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim)
+    shape = tuple(extent if extent >= 0 else None for extent in stated)
+    return TensorType(kind_of(tensor.elem_type), shape if tensor.HasField("shape") else None)
+
+
+class Weights:
+    """Reads constants, and counts them against the size of the files that they come from."""
+
+    def __init__(self, path: Path | None, size: int) -> None:
+        self.allowance = Allowance(MAX_CONSTANT_GROWTH * size + SPARE_CONSTANT_BYTES)
+        self._path, self._maps = path, dict[tuple[int, int], mmap.mmap | bytes]()
+
+    def contents(self, tensor: TensorProto) -> Array:
+        """In the file's own element type, which need not be one of ours."""
+        shape = tuple(tensor.dims)
+        require(len(shape) <= MAX_RANK, f"rank {len(shape)} is above the limit of {MAX_RANK}")
+        require(min(shape, default=0) >= 0, f"its shape {list(shape)} has a negative extent")
+        if tensor.data_type not in (TensorProto.DOUBLE, TensorProto.BFLOAT16):
+            constant_kind(tensor.data_type)
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        size = math.prod(extent for extent in shape if extent) * dtype.itemsize
+        require(
+            size <= MAX_TENSOR_BYTES, f"it is above the limit of {MAX_TENSOR_BYTES:,} bytes for one tensor"
+        )
+        if tensor.data_location != TensorProto.EXTERNAL:
+            array = _embedded(tensor)
+        elif tensor.data_type in _WIDENED:
+            packed = self._external(tensor, -(-math.prod(shape) // 2)).tobytes()
+            array = _embedded(TensorProto(dims=shape, data_type=tensor.data_type, raw_data=packed))
+        else:
+            array = self._external(tensor, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+        require(self.allowance.take(array.nbytes), "the constants are above the limit for files of this size")
+        return array.view(np.uint8) != 0 if array.dtype == np.bool_ else array
+
+    def _external(self, tensor: TensorProto, size: int) -> Array:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        try:
+            offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+        except ValueError:
+            raise BadDataError(f"its offset and length in {location!r} must be whole numbers") from None
+        require(length == size, f"it has {length:,} bytes in {location!r}, where its shape needs {size:,}")
+        data = self._mapped(location)
+        inside = 0 <= offset <= len(data) - size
+        require(inside, f"its {size:,} bytes at {offset:,} lie outside {location!r}, which has {len(data):,}")
+        return np.frombuffer(data, np.uint8, size, offset)
+
+    def _mapped(self, location: str) -> mmap.mmap | bytes:
+        if self._path is None:
+            raise BadDataError(
+                f"it is stored in the file {location!r}; load the model by its path, not its bytes"
+            )
+        try:
+            target = _confined(self._path, location)
+            status = target.stat()
+            if not stat.S_ISREG(status.st_mode):
+                raise OSError("it is not a regular file")
+            if (key := (status.st_dev, status.st_ino)) not in self._maps:
+                with target.open("rb") as file:
+                    self._maps[key] = (
+                        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if status.st_size else b""
+                    )
+                self.allowance.constant_bytes += MAX_CONSTANT_GROWTH * status.st_size
+            return self._maps[key]
+        except BadDataError:
+            raise
+        except (OSError, RuntimeError, TypeError, ValueError) as failure:
+            cause = getattr(failure, "strerror", None) or failure
+            raise FileError(f"cannot read its data from {location!r}: {cause}") from failure
+
+
+def _confined(model: Path, location: str) -> Path:
+    """The real file, if it lies under the model's folder.
+
+    A hub's cache links each of a model's files into one store, so it may also lie right beside the real model.
+    """
+    relative, outside = Path(location), f"its data in {location!r} lies outside the model's folder"
+    require(not relative.anchor and ".." not in relative.parts, outside)
+    target = (model.parent / relative).resolve()
+    require(target.is_relative_to(model.parent.resolve()) or target.parent == model.resolve().parent, outside)
+    return target
+
+
+def _embedded(tensor: TensorProto) -> Array:
+    try:
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, OverflowError) as failure:
+        raise BadDataError(f"its data does not fill the shape {list(tensor.dims)}") from failure
