@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from nnsched.cli import options, terminal
+from nnsched.devices import device_named
 from nnsched.testing import check_device
 
 
@@ -14,7 +15,7 @@ def check(
     seed: Annotated[int, typer.Option(min=0, help="That of the first graph.")] = 0,
 ) -> None:
     """Check that a device agrees with the reference on random graphs."""
-    chosen = options.device_from(device)
+    chosen = device_named(device)
     with terminal.counting(f"Checking {chosen.name}", range(seed, seed + graphs)) as seeds:
         agreement = check_device(chosen, seeds)
     checked, declined = agreement.checked, agreement.declined

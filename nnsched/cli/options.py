@@ -1,8 +1,6 @@
 """The options that several commands share, and what they set up."""
 
-import pkgutil
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,9 +11,9 @@ from typing import Annotated
 import typer
 
 from nnsched.cli import terminal
-from nnsched.core.errors import BadDataError, as_error, concerning, require
+from nnsched.core.errors import BadDataError, concerning, require
 from nnsched.core.policy import ExecutionPreference
-from nnsched.devices import CpuDevice, Device, ReferenceDevice, SimulatedDevice
+from nnsched.devices import Device, SimulatedDevice, device_named
 from nnsched.graph.graph import Graph
 from nnsched.model.load import load
 from nnsched.model.model import Model
@@ -68,23 +66,7 @@ ShapesOption = Annotated[
 ]
 
 
-def device_from(text: str, threads: int | None = None) -> Device:
-    if text == "cpu":
-        return CpuDevice(threads=threads)
-    if text == "reference":
-        return ReferenceDevice()
-    if not re.fullmatch(r"[\w.]+:[\w.]+", text) or Path(text).exists():
-        return SimulatedDevice(text)
-    if "" not in sys.path:
-        sys.path.append("")  # The author's module is usually in the current folder.
-    with concerning(f"device {text}"):
-        try:
-            device = pkgutil.resolve_name(text)()
-        except Exception as failure:
-            raise as_error(failure) from failure
-        if not isinstance(device, Device):
-            raise BadDataError(f"it gives a {type(device).__name__}, not a Device")
-    return device
+device_from = device_named
 
 
 def is_simulated(device: Device) -> bool:
@@ -134,7 +116,7 @@ def set_up(
     signature: str | None = None,
     shapes: Sequence[str] | None = None,
 ) -> Iterator[Setup]:
-    chosen = [device_from(text, threads) for text in devices or ["cpu"]]
+    chosen = [device_named(text, threads=threads) for text in devices or ["cpu"]]
     require(len({device.name for device in chosen}) == len(chosen), "two of the devices have the same name")
     named = dict(map(_named_shape, shapes)) if shapes else None
     model = load(path, signature=signature)

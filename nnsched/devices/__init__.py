@@ -6,6 +6,7 @@ from nnsched.devices.capabilities import Capability, PrepareOptions
 from nnsched.devices.cpu import CpuDevice
 from nnsched.devices.faults import Faults, When
 from nnsched.devices.interface import Costs, Device, DeviceType, Performance, PreparedStep, Request, Slot
+from nnsched.devices.names import device_named
 from nnsched.devices.reference import ReferenceDevice
 from nnsched.devices.simulated import SimulatedDevice
 from nnsched.graph.graph import Graph, Operation
@@ -32,4 +33,5 @@ __all__ = [
     "SimulatedDevice",
     "Slot",
     "When",
+    "device_named",
 ]
