@@ -1,5 +1,6 @@
 """How much work of each class an operation is. Only shapes and types count, so nothing is compiled."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from nnsched.kernels.cpu.lowering import native_kinds
 from nnsched.memory.preference import round_up
 from nnsched.ops.calls import call_of, is_concrete
 from nnsched.ops.families.convolution import geometry
+from nnsched.ops.families.transformer import attention_geometry
 from nnsched.ops.registry import signature_of
 from nnsched.ops.signature import Call, largest_operand
 
@@ -102,6 +104,13 @@ def _native_amounts(kind: str, call: Call, work: int) -> Amounts:
         return _layer_amounts(kind, call, work)
     if "LSTM" in kind:
         return {Work.FLOAT_PRODUCTS: work, Work.CURVED_ELEMENTS: 5 * call.output.size}
+    if kind == "ATTENTION":
+        scores = math.prod(attention_geometry(call).scores_shape)
+        return {
+            Work.FLOAT_PRODUCTS: work,
+            Work.CURVED_ELEMENTS: scores,
+            Work.SHUFFLED_ELEMENTS: call.output.size,
+        }
     if kind in _SHUFFLES or (kind == "TRANSPOSE" and call.shape()[-1:] != call.output.extents[-1:]):
         return {Work.SHUFFLED_ELEMENTS: call.output.size}
     if kind in _COPIES or kind == "TRANSPOSE":

@@ -26,6 +26,7 @@ from nnsched.kernels.cpu.rules import (
     scanning,
     searching,
     statistics,
+    transformer,
 )
 from nnsched.kernels.cpu.strided import copy_bytes
 from nnsched.kernels.cpu.table import FIRST_ARGUMENT, LOOP_TIMEOUT, Table
@@ -179,7 +180,19 @@ def _emit_while(places: Places, site: Site) -> None:
     assembler.place(end)
 
 
-_FAMILIES = detection, elementwise, indexing, lstm, matmul, movement, resize, scanning, searching, statistics
+_FAMILIES = (
+    detection,
+    elementwise,
+    indexing,
+    lstm,
+    matmul,
+    movement,
+    resize,
+    scanning,
+    searching,
+    statistics,
+    transformer,
+)
 RULES: dict[str, Rule] = {
     **{kind: rule for family in _FAMILIES for kind, rule in family.RULES.items()},
     "IF": Rule(_emit_if, _has_native_subgraphs),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from nnsched.kernels.cpu.native.numbers import Coding, Storage, read, write
 from nnsched.kernels.simd import target
-from nnsched.kernels.simd.access import load, store
+from nnsched.kernels.simd.access import load, load_scalar, store
 from nnsched.kernels.simd.functions import decay
 from nnsched.kernels.simd.kernel import Kernel
 from nnsched.kernels.simd.records import Address
@@ -19,6 +19,7 @@ from nnsched.kernels.simd.value import (
     constant,
     intrinsic,
     lanes_below,
+    multiply_add,
     select,
     splat,
 )
@@ -110,5 +111,54 @@ def unit_length(source: Storage, result: Storage) -> Callable[[Rows], None]:
             norm = norm_of(p, total)
             for x in range(0, p.length, lanes):
                 deliver(p, norm, p.target + row * p.length * result_size, x)
+
+    return run
+
+
+class Standardize(NamedTuple):
+    """For float32."""
+
+    target: Address
+    source: Address
+    scale: Address
+    bias: Address
+    rows: int
+    length: int
+    epsilon: float
+
+
+@Kernel
+def standardize() -> Callable[[Standardize], None]:
+    """Sums are taken about a guess at the mean, so that a large offset costs no precision."""
+    lanes = target.current().lanes
+    start = staged(lambda: (splat(constant(0, F32)), splat(constant(0, F32))))
+    first_of = staged(lambda row: splat(load_scalar(row, "float32")))
+    mean_of = staged(lambda p, total: across(total, Value.__add__) / p.length)
+    moved = staged(lambda p, centre, total: centre + mean_of(p, total))
+    gain_of = staged(lambda p, squares: 1 / intrinsic("sqrt", mean_of(p, squares) + p.epsilon))
+
+    @staged
+    def add(sums: Any, centre: Value, address: Value, count: Value) -> Any:
+        offset = select(lanes_below(count), load(address, "float32", count) - centre, 0.0)
+        return sums[0] + offset, multiply_add(offset, offset, sums[1])
+
+    @staged
+    def deliver(p: Any, centre: Value, gain: Value, row: Value, x: Value) -> None:
+        value, scale, bias = (
+            load(at + 4 * x, "float32", p.length - x) for at in (p.source + row, p.scale, p.bias)
+        )
+        store(p.target + row + 4 * x, multiply_add((value - centre) * gain, scale, bias), p.length - x)
+
+    def run(p: Standardize) -> None:
+        for row in range(0, 4 * p.rows * p.length, 4 * p.length):
+            centre, sums = first_of(p.source + row), start()
+            for _ in range(2):
+                sums = start()
+                for x in range(0, p.length, lanes):
+                    sums = add(sums, centre, p.source + row + 4 * x, p.length - x)
+                centre = moved(p, centre, sums[0])
+            gain = gain_of(p, sums[1])
+            for x in range(0, p.length, lanes):
+                deliver(p, centre, gain, row, x)
 
     return run

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+
+from nnsched import ModelBuilder
+from nnsched.kernels.cpu.native.attention import block_queries
+from nnsched.kernels.simd import target
+from tests.kernels.guarded import check, random_values
+
+LANES, BLOCK = target.current().lanes, block_queries()
+
+
+def attention(queries, keys, depth, value_depth, mask=None, causal=False):
+    b, heads = ModelBuilder(), 3
+    shapes = (2, queries, heads * depth), (2, keys, heads * depth), (2, keys, heads * value_depth), mask
+    inputs = [b.input(f"x{at}", shape) for at, shape in enumerate(shapes) if shape is not None]
+    return b.build(b.attention(*inputs, heads=heads, scale=depth**-0.5, causal=causal))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("queries", [1, BLOCK - 1, BLOCK, BLOCK + 1, 3 * BLOCK + 2])
+def test_attention_below_at_and_above_each_tile(queries, causal):
+    for keys, depth, value_depth in ((1, 1, 9), (7, 4, 3), (8, 33, 8), (9, 8, 1), (70, 16, 17)):
+        for mask in (None, (2, 1, 1, keys), (queries, keys), (2, 3, queries, 1), ()):
+            check(attention(queries, keys, depth, value_depth, mask, causal), threads=2)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min])
+def test_attention_with_keys_and_whole_rows_masked_out(hidden):
+    model, rng = attention(5, 6, 4, 4, mask=(5, 6)), np.random.default_rng(0)
+    inputs = [random_values(rng, each.extents, "float32") for each in model.graph.types(model.graph.inputs)]
+    inputs[3] = np.where(np.tri(5, 6, -1), 0, hidden).astype(np.float32)
+    check(model, inputs)
+
+
+@pytest.mark.parametrize("length", [1, LANES - 1, LANES, LANES + 1, 384])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_layer_normalization(length, has_bias):
+    b = ModelBuilder()
+    x, scale = b.input("x", (3, 70, length)), b.input("scale", (length,))
+    check(b.build(b.layer_normalization(x, scale, b.neg(scale) if has_bias else None)), threads=2)
+
+
+def test_layer_normalization_of_values_far_from_zero():
+    b, rng = ModelBuilder(), np.random.default_rng(0)
+    model = b.build(b.layer_normalization(b.input("x", (4, 2, 100)), np.ones((2, 100), np.float32)))
+    check(model, [random_values(rng, (4, 2, 100), "float32") + 100])
