@@ -59,7 +59,8 @@ class ModelBuilder:
         self._name, self._relaxed = name, relaxed
         self._tensors: list[Tensor] = []
         self._operations: list[Operation] = []
-        self._inputs: dict[str, Value] = {}
+        self._inputs: dict[str, int] = {}
+        """By index, since a value refers to its builder, and a cycle would keep the weights alive."""
 
     def input(
         self,
@@ -75,8 +76,8 @@ class ModelBuilder:
         with concerning(f"input {name!r}"):
             require(name not in self._inputs, "another input has that name")
             type_ = literals.type_from(dtype, literals.shape_from(shape), scale, zero_point)
-        self._inputs[name] = self._add(Tensor(type_, name))
-        return self._inputs[name]
+        self._inputs[name] = len(self._tensors)
+        return self._add(Tensor(type_, name))
 
     def constant(
         self,
@@ -105,11 +106,11 @@ class ModelBuilder:
             tensors[value.index] = replace(tensors[value.index], name=name)
         for position, index in enumerate(indices):
             tensors[index] = replace(tensors[index], name=tensors[index].name or f"output_{position}")
-        inputs = tuple(value.index for value in self._inputs.values())
+        inputs = tuple(self._inputs.values())
         graph = Graph(tuple(tensors), tuple(self._operations), inputs, indices, self._name, self._relaxed)
         free_axes = tuple(
-            frozenset(axis for axis, extent in enumerate(value.shape or ()) if extent is None)
-            for value in self._inputs.values()
+            frozenset(axis for axis, extent in enumerate(type_.shape or ()) if extent is None)
+            for type_ in graph.types(inputs)
         )
         return Model(checked(graph.pruned()), self._name, free_axes=free_axes)
 

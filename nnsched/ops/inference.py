@@ -30,7 +30,7 @@ _GROWTH = 8
 def checked(graph: Graph) -> Graph:
     """Validates a graph and its subgraphs, and fills in the shapes that follow from its inputs'."""
     check_extent(graph)
-    return _innermost_first(_checked, graph)
+    return _innermost_first(_checked, graph, {})
 
 
 def _checked(graph: Graph) -> Graph:
@@ -42,22 +42,19 @@ def _checked(graph: Graph) -> Graph:
     return _retyped(graph, _propagate(graph, None).types)
 
 
-def _innermost_first(rewrite: Callable[[Graph], Graph], graph: Graph) -> Graph:
-    """Rewrites the subgraphs and then the graph. A subgraph with several uses stays one object."""
-    done: dict[Graph, Graph] = {}
+def _innermost_first(rewrite: Callable[[Graph], Graph], graph: Graph, done: dict[Graph, Graph]) -> Graph:
+    """Rewrites the subgraphs and then the graph. Through `done`, one with several uses stays one object."""
 
-    def visit(graph: Graph) -> Graph:
-        if graph not in done:
-            operations = tuple(visit_subgraphs(each) if each.subgraphs else each for each in graph.operations)
-            done[graph] = rewrite(replace(graph, operations=operations))
-        return done[graph]
-
-    def visit_subgraphs(operation: Operation) -> Operation:
+    def with_subgraphs_rewritten(operation: Operation) -> Operation:
+        graphs = {name: each for name, each in operation.attrs.items() if isinstance(each, Graph)}
         with concerning(operation.origin):
-            inner = {name: visit(sub) for name, sub in operation.attrs.items() if isinstance(sub, Graph)}
+            inner = {name: _innermost_first(rewrite, each, done) for name, each in graphs.items()}
         return replace(operation, attrs={**operation.attrs, **inner})
 
-    return visit(graph)
+    if graph not in done:
+        operations = (with_subgraphs_rewritten(each) if each.subgraphs else each for each in graph.operations)
+        done[graph] = rewrite(replace(graph, operations=tuple(operations)))
+    return done[graph]
 
 
 def with_shapes(graph: Graph, shapes: Sequence[Shape]) -> Graph:
@@ -82,7 +79,7 @@ def fold_constants(graph: Graph) -> Graph:
     def fold(graph: Graph) -> Graph:
         return _folded(graph, _propagate(graph, None, fold=True, trust_shapes=False)).pruned()
 
-    return _innermost_first(fold, graph)
+    return _innermost_first(fold, graph, {})
 
 
 @dataclass

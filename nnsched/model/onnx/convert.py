@@ -38,7 +38,7 @@ def model_from_onnx(data: bytes, name: str, path: Path | None) -> Model:
     free_axes = tuple(
         frozenset(at for at, extent in enumerate(shape or ()) if extent is None) for shape in shapes
     )
-    # As in a .tflite file, 1 is stored for an unknown extent, so that there are shapes to plan and compile for.
+    # As in a .tflite file, 1 is stored for an unknown extent, so that there are shapes to compile for.
     with suppress(BadDataError):
         graph = with_shapes(
             graph, [shape and tuple(1 if n is None else n for n in shape) for shape in shapes]

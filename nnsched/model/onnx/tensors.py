@@ -120,7 +120,7 @@ class Weights:
 def _confined(model: Path, location: str) -> Path:
     """The real file, if it lies under the model's folder.
 
-    A hub's cache links each of a model's files into one store, so it may also lie right beside the real model.
+    A hub's cache links each of a model's files into one store, so it may also lie beside the real model.
     """
     relative, outside = Path(location), f"its data in {location!r} lies outside the model's folder"
     require(not relative.anchor and ".." not in relative.parts, outside)

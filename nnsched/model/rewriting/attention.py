@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 
-from nnsched.graph.types import Kind
 from nnsched.model.rewriting.extents import Dim, Unknown
 from nnsched.model.rewriting.formulas import scalar, scaling
 from nnsched.model.rewriting.movement import expanded, reshaped, transposed, with_rank
@@ -54,12 +53,7 @@ def _may_equal(first: Dim, second: Dim) -> bool:
 
 
 def attention(node: Node) -> Value | None:
-    if (
-        node.kind != "BATCH_MATMUL"
-        or node["adj_x"]
-        or node["adj_y"]
-        or node.types[0].kind is not Kind.FLOAT32
-    ):
+    if node.kind != "BATCH_MATMUL" or node["adj_x"] or node["adj_y"] or not node.types[0].kind.is_float:
         return None
     weights, value = node.operands
     softmax, rank = _unguarded(weights).made_by("SOFTMAX"), weights.type.rank

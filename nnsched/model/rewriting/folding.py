@@ -4,7 +4,7 @@ import numpy as np
 
 from nnsched.graph.types import Array
 from nnsched.model.rewriting.movement import RESHAPES, reshaped, transposed
-from nnsched.model.rewriting.shapes import CONVOLUTIONS, ELEMENTWISE, POOLS
+from nnsched.model.rewriting.shapes import CONVOLUTIONS, ELEMENTWISE, POOLS, inferred_dims
 from nnsched.model.rewriting.values import Node, Value, constant_operand
 from nnsched.ops.numeric import Activation
 
@@ -119,3 +119,14 @@ def neutral(node: Node) -> Value | None:
     if not operands or node.types[0].kind.is_quantized or operands[1].ndim > (operands[0].type.rank or 0):
         return None
     return operands[0] if operands[1].size == 1 and operands[1].item() == 1 else None
+
+
+def foregone_selection(node: Node) -> Value | None:
+    """A choice whose condition is a constant that is the same throughout."""
+    condition = node.source.array if node.kind == "SELECT" else None
+    if condition is None or condition.any() != condition.all():
+        return None
+    chosen = node.operands[1 if condition.all() else 2]
+    (dims,) = inferred_dims(node)
+    fits = dims is not None and chosen.known_dims == dims and not chosen.kind.is_quantized
+    return chosen if fits else None

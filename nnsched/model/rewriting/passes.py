@@ -11,6 +11,7 @@ from nnsched.model.rewriting.replay import Rule, rewritten
 
 _RECOGNITION = (
     folding.neutral,
+    folding.foregone_selection,
     formulas.gated_activation,
     formulas.softmax,
     formulas.layer_normalization,

@@ -15,8 +15,8 @@ from nnsched.model.rewriting.movement import cast
 from nnsched.model.rewriting.values import Value
 
 _SAME_NAME = (
-    "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg PRelu Round Sign "
-    "Sin Sinh Softplus Sqrt Sub Tan Tanh"
+    "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg PRelu Round "
+    "Sign Sin Sinh Softplus Sqrt Sub Tan Tanh"
 )
 _RENAMED = {
     "Sigmoid": "LOGISTIC",

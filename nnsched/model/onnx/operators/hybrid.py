@@ -15,7 +15,7 @@ from nnsched.model.rewriting.values import Value
 
 
 def dynamically_quantized(op: Operator) -> Value | None:
-    """For `Mul(Cast(MatMulInteger(q, weights, zero, ...)), Mul(scale, weight_scale))`, or with ConvInteger."""
+    """For `Mul(Cast(MatMulInteger(q, weights, zero, ...)), Mul(scale, weight_scale))`, or ConvInteger."""
 
     def maker(name: str, *kinds: str) -> NodeProto | None:
         node = op.scope.makers.get(name)

@@ -1,4 +1,4 @@
-"""Pad, in all its modes. A negative amount cuts, before anything is added."""
+"""Pad, in all its modes. A negative amount cuts."""
 
 from nnsched.core.errors import require
 from nnsched.model.onnx.operator import Converter, Operator
@@ -18,14 +18,16 @@ def _pad(op: Operator) -> Value:
     sides = [picked(reshaped_by(pads, (2, -1 if axes else x.rank)), 0, at) for at in range(2)]
     if axes:
         sides = [by_axis(side, axes, op.draft.constant([0] * x.rank)) for side in sides]
-    x = _cut(x, *sides)
     margins = joined([expanded(side.apply("MAXIMUM", 0), 1) for side in sides], 1)
     pairs = None if margins.array is None else margins.array.tolist()
     if mode == "constant":
         number = op.argument("constant_value") or op.argument("value", x.kind) or x.like(0)
         if pairs is not None and number.number == 0:
-            return padded(x, dict(enumerate(pairs)))
-        return x.apply("PAD_V2", paddings=margins, pad_value=number)
+            x = padded(x, dict(enumerate(pairs)))
+        else:
+            x = x.apply("PAD_V2", paddings=margins, pad_value=number)
+        return _cut(x, *sides)  # Last, since it may reach into the other side's padding.
+    x = _cut(x, *sides)
     if mode == "reflect" and pairs and all(map(_mirrors_once, pairs, x.dims)):
         return x.apply("MIRROR_PAD", paddings=margins, mode=Mirror.REFLECT)
     for axis in range(x.rank):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from nnsched.graph.types import Kind
+from nnsched.model.onnx.errors import support
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.operators.generation import positions
 from nnsched.model.onnx.windows import (
@@ -85,6 +86,9 @@ def _max_pool(op: Operator) -> list[Value]:
 
 
 def _average_pool(op: Operator) -> Value:
+    # ONNX's own cases and ONNX Runtime divide such a pool's last window by different counts.
+    disputed = op["count_include_pad"] and op["ceil_mode"] and max(op["dilations"] or [1]) > 1
+    support(not disputed, "AveragePool with dilations, ceil_mode and count_include_pad together")
     return _pooled(op, op.input(), Statistic.MEAN_WITH_PADDING if op["count_include_pad"] else Statistic.MEAN)
 
 

@@ -13,9 +13,9 @@ from nnsched.model.rewriting.values import Value
 
 
 def _rounded(x: Value, scale: Value, zero: Value | None, kind: Kind, axis: int = 1, block: int = 0) -> Value:
-    if x.kind is Kind.FLOAT32 and not block and (type_ := eight_bit_type(kind, scale, zero)):
-        if x.array is None:
-            return cast(quantized(x, type_), kind)
+    type_ = None if block else eight_bit_type(kind, scale, zero)
+    if type_ and x.kind is Kind.FLOAT32 and x.array is None:
+        return cast(quantized(x, type_), kind)
     steps = cast((cast(x, scale.kind) / aligned(scale, x, axis, block)).apply("ROUND"), Kind.FLOAT32)
     steps = steps + cast(aligned(zero, x, axis, block), Kind.FLOAT32) if zero else steps
     limits = np.iinfo(kind.dtype)
