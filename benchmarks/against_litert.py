@@ -1,6 +1,6 @@
 """Times `await net.run(x)` beside LiteRT, interleaved in one process, on one and on two threads.
 
-python benchmarks/against_litert.py [--rounds N] [PART OF A MODEL'S NAME ...]
+python -m benchmarks.against_litert [--rounds N] [PART OF A MODEL'S NAME ...]
 """
 
 import argparse
@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
-from limit import float_multiply_adds_per_second
-from timing import interleaved, models_folder, random_inputs, ratio
 
 import nnsched
+from benchmarks.limit import float_multiply_adds_per_second
+from benchmarks.timing import interleaved, models_folder, random_inputs, ratio
 from nnsched.devices import CpuDevice
 from nnsched.graph.types import Array
 from nnsched.ops.calls import work

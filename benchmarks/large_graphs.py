@@ -1,6 +1,6 @@
 """Loading and compiling a .tflite file of 10,000 operations, against one of 1,000.
 
-It uses the tests' writer of .tflite files, so run it as `python -m benchmarks.large_graphs`.
+python -m benchmarks.large_graphs
 """
 
 import statistics

@@ -8,9 +8,9 @@ from collections.abc import Awaitable
 from functools import partial
 
 import numpy as np
-from timing import interleaved, models_folder, random_inputs, ratio
 
 import nnsched
+from benchmarks.timing import interleaved, models_folder, random_inputs, ratio
 from nnsched.devices import CpuDevice
 
 BEAT = 0.001

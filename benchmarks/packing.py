@@ -1,6 +1,6 @@
 """Prints the memory that each packing strategy needs, relative to the lower bound, and the packer's time.
 
-    python benchmarks/packing.py FOLDER
+    python -m benchmarks.packing FOLDER
 
 The folder holds lists of blocks, as CSV files, and an index.csv with a first-fit total for each.
 """

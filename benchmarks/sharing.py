@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
-from against_litert import litert
-from timing import models_folder, random_inputs, ratio
 
 import nnsched
+from benchmarks.against_litert import litert
+from benchmarks.timing import models_folder, random_inputs, ratio
 from nnsched.devices import CpuDevice
 
 PERIOD, BULK_CLIENTS, TURN_SECONDS, ROUNDS = 0.010, 4, 2.0, 8

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from timing import models_folder
+from benchmarks.timing import models_folder
 
 SCRIPT = """
 import asyncio, sys, numpy, nnsched

@@ -16,7 +16,7 @@ from nnsched.graph.types import Array
 TURN_SECONDS = 0.04
 """Short, so that the contenders meet the machine in the same mood."""
 PAUSE_SECONDS = 0.1
-"""Ends each round, to let the spinning threads of whatever ran last go to sleep."""
+"""Starts each turn, to let the spinning threads of whatever ran last go to sleep."""
 
 
 def models_folder() -> Path:
@@ -35,6 +35,7 @@ def random_inputs(net: nnsched.Net) -> list[Array]:
 
 async def _turn(function: Callable[[], object], between: Callable[[], object]) -> float:
     times: list[float] = []
+    time.sleep(PAUSE_SECONDS)
     end = time.perf_counter() + TURN_SECONDS
     while len(times) < 5 or time.perf_counter() < end:
         between()
@@ -50,11 +51,7 @@ async def interleaved(
     functions: Sequence[Callable[[], object]], rounds: int, between: Callable[[], object] = lambda: None
 ) -> Array:
     """Seconds for one call of each function, by [function, round]. The functions take turns."""
-    times = []
-    for _ in range(rounds):
-        times.append([await _turn(function, between) for function in functions])
-        time.sleep(PAUSE_SECONDS)
-    return np.array(times).T
+    return np.array([[await _turn(function, between) for function in functions] for _ in range(rounds)]).T
 
 
 def ratio(first: Array, second: Array) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 from nnsched.core.errors import BadStateError, require
 from nnsched.core.fence import Fence
 from nnsched.devices.blocking import BlockingDevice, BlockingStep, WorkQueue
-from nnsched.devices.capabilities import Capability, PrepareOptions
+from nnsched.devices.capabilities import DEFAULT_CAPABILITIES, Capability, PrepareOptions
 from nnsched.devices.interface import Costs, DeviceType, PreparedStep, Request
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Array
@@ -29,7 +29,7 @@ class CpuDevice(BlockingDevice):
     """Takes every operation. A rare one runs by its numpy definition, on a thread beside the pool."""
 
     type = DeviceType.CPU
-    capabilities = Capability.EXTERNALLY_MANAGED_MEMORY | Capability.MULTI_AXIS_PACKING
+    capabilities = DEFAULT_CAPABILITIES | Capability.EXTERNALLY_MANAGED_MEMORY | Capability.MULTI_AXIS_PACKING
     costs = Costs(launch_seconds=50e-6)
     stops_promptly = True
 
