@@ -19,20 +19,17 @@ from nnsched.graph.types import Array
 from nnsched.memory.preference import MemoryPreference, device_preference
 from nnsched.plan.plan import Plan, Step
 from nnsched.plan.roles import with_boundaries
-from nnsched.runtime.compilation import CompileOptions, plan_graph, prepare
-from nnsched.runtime.health import Health
 from nnsched.runtime.net import Net
+from nnsched.runtime.preparation import prepare
 from nnsched.runtime.trace import Trace
 
 Json = dict[str, Any]
 
 _WARMUP, _RUNS = 2, 15
-_PATIENCE = 30.0
-"""Seconds for a device to say what it supports."""
 
 
 def predicted_report(setup: Setup) -> Json:
-    """Compiles no kernel, unless the devices were calibrated."""
+    """Compiles no kernel."""
     plan = _plan(setup, setup.placement)
     steps = tuple(replace(step, preference=_preference(setup, step)) for step in plan.steps)
     report = _report(setup, replace(plan, main=with_boundaries(plan.main, steps), steps=steps))
@@ -72,14 +69,7 @@ def operations_of(report: Json) -> Iterator[Json]:
 
 
 def _plan(setup: Setup, placement: Placement) -> Plan:
-    if setup.calibrated:  # The runtime keeps what it measured to itself.
-        return replace(setup, placement=placement).compile().plan
-    devices, graph = setup.runtime.devices, setup.graph()
-    with concerning(setup.model.name), closing(Health(devices, _PATIENCE)) as health:
-        options = CompileOptions(
-            devices, placement.value, setup.preference, may_fall_back=True, health=health
-        )
-        return plan_graph(setup.model.name, graph, options)
+    return setup.runtime._plan(setup.model, setup.shapes, placement.value, setup.preference)
 
 
 def _preference(setup: Setup, step: Step) -> MemoryPreference:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from nnsched.core.errors import BadDataError
 from nnsched.core.levels import FeatureLevel
@@ -16,6 +17,7 @@ from nnsched.plan.plan import Choice, Choices, Rejection
 from nnsched.plan.prices import Price, Prices
 from nnsched.plan.search import Bid, Place, search
 from nnsched.plan.steps import Schedule, in_queue_order
+from nnsched.plan.stored import remembered
 from nnsched.plan.support import Survey, unplaceable
 from nnsched.plan.timing import forecast, interpreted
 
@@ -38,16 +40,20 @@ def in_canonical_order(devices: Sequence[Device]) -> list[Device]:
 
 
 def place_by_cost(
-    graph: Graph, survey: Survey, prices: Prices, preference: ExecutionPreference
+    graph: Graph, survey: Survey, prices: Prices, preference: ExecutionPreference, cache: Path | None = None
 ) -> tuple[Schedule, Choices]:
     """The best of what the search finds, each device alone, and what Android would do."""
+
+    def find() -> Schedule:
+        candidates = [*_candidates(graph, survey, prices, preference), *_androids(graph, survey, preference)]
+        return _best(graph, candidates, prices, preference)
+
     survey = {device: _with_refusals(graph, device, survey) for device in in_canonical_order(list(survey))}
     first, *others = survey
     if graph.operations and not others and all(survey[first][each] is None for each in graph.operations):
         schedule: Schedule = {graph: [(first, graph.operations)]}
     else:
-        candidates = [*_candidates(graph, survey, prices, preference), *_androids(graph, survey, preference)]
-        schedule = _best(graph, candidates, prices, preference)
+        schedule = find() if cache is None else remembered(cache, graph, survey, prices, preference, find)
     return schedule, dict(_explained(graph, schedule, survey, prices, preference))
 
 
@@ -176,8 +182,7 @@ def _choice(
     def rejection(device: Device) -> Rejection:
         if (refusal := refusals[device]) is not None:
             return Rejection(device, True, refusal)
-        theirs, ours = (_microseconds(figures[each]) for each in (device, home))
-        reason = f"it would {'use the energy of the CPU in' if frugal else 'take'} {theirs}, against {ours}"
+        reason = _comparison(figures[device], figures[home], frugal)
         if figures[device] < figures[home]:
             reason += ", but that does not repay launches and transfers"
             reason += "" if frugal else ", or waiting for the device"
@@ -194,5 +199,16 @@ def _choice(
     return Choice(home, reason, tuple(rejection(device) for device in refusals if device is not home))
 
 
-def _microseconds(seconds: float) -> str:
-    return f"{seconds * 1e6:,.{0 if seconds > 1e-4 else 1}f} µs"
+def _comparison(theirs: float, ours: float, frugal: bool) -> str:
+    """An operation that fuses into another, or only renames a tensor, may cost nothing."""
+    if _duration(theirs) == _duration(ours):
+        return f"it would {'use as much energy' if frugal else 'take as long'}"
+    if not theirs:
+        return f"it would {'use no energy' if frugal else 'take no time'}, against {_duration(ours)}"
+    verb = "use the energy of the CPU in" if frugal else "take"
+    return f"it would {verb} {_duration(theirs)}, against {_duration(ours) if ours else 'none'}"
+
+
+def _duration(seconds: float) -> str:
+    amount, unit = (seconds * 1e6, "µs") if seconds >= 1e-6 else (seconds * 1e9, "ns")
+    return f"{amount:,.0f} {unit}" if amount >= 100 else f"{amount:.3g} {unit}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from nnsched.core.policy import ExecutionPreference
 from nnsched.devices.interface import Costs, Device, PreparedStep
@@ -24,6 +25,7 @@ def draft(
     placement: Placement,
     preference: ExecutionPreference,
     measured: Mapping[Device, Costs] | None = None,
+    cache: Path | None = None,
 ) -> Plan:
     """All but what only a prepared step can tell. The graph comes from `with_own_bodies`."""
     prices = Prices(measured or {})
@@ -31,7 +33,7 @@ def draft(
         choices = place_as_android(graph, survey, preference)
         schedule = in_queue_order(graph, choices, list(survey))
     else:
-        schedule, choices = place_by_cost(graph, survey, prices, preference)
+        schedule, choices = place_by_cost(graph, survey, prices, preference, cache)
     main = with_predictions(partition(graph, schedule), schedule, prices)
     steps, seconds = tuple(main.steps()), forecast(graph, schedule, prices).seconds
     return Plan(

@@ -1,19 +1,54 @@
 """Asks a device what it can run, showing it only the slice of a graph that its feature level allows."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from nnsched.core.errors import BadDataError, Error
 from nnsched.core.levels import FeatureLevel
 from nnsched.devices.interface import Device
-from nnsched.graph.graph import Graph, Operation
+from nnsched.devices.levels import beyond_level
+from nnsched.graph.graph import Graph, Operation, Origin
 from nnsched.model.delegate import offer
-from nnsched.ops.calls import feature_level
 from nnsched.plan.bodies import all_graphs
 
 Answers = Mapping[Operation, str | None]
 """One device's None for yes, or reason for no, on each operation of a graph and its subgraphs."""
 Survey = Mapping[Device, Answers]
 """In the order of the device list."""
+
+
+@dataclass(frozen=True, slots=True)
+class Support:
+    """Which devices take one operation of the user's model."""
+
+    index: int
+    name: str
+    supported: bool
+    """Whether the devices can run it between them."""
+    devices: tuple[str, ...]
+    refusals: Mapping[str, str]
+    """Why not, for each of the others."""
+
+
+def by_origin(graph: Graph, survey: Survey) -> tuple[Support, ...]:
+    """In the model's own order. An operation that was imported as several is taken if they all are."""
+    parts = defaultdict[Origin, list[Operation]](list)
+    for operation in sorted(graph.operations, key=lambda each: each.origin.index):
+        parts[operation.origin].append(operation)
+
+    def support(origin: Origin, own: Sequence[Operation]) -> Support:
+        reasons = [(device.name, _first_refusal(answers, own)) for device, answers in survey.items()]
+        supported = all(any(answers[each] is None for answers in survey.values()) for each in own)
+        takers = tuple(name for name, reason in reasons if reason is None)
+        refusals = {name: reason for name, reason in reasons if reason is not None}
+        return Support(origin.index, origin.name, supported, takers, refusals)
+
+    return tuple(support(origin, own) for origin, own in parts.items())
+
+
+def _first_refusal(answers: Answers, operations: Sequence[Operation]) -> str | None:
+    return next((answers[each] for each in operations if answers[each] is not None), None)
 
 
 def ask(device: Device, graph: Graph) -> Answers:
@@ -35,8 +70,7 @@ def _ask(device: Device, graph: Graph) -> Answers:
         for part in offered.parts.get(operation, [operation]):
             reasons[part] = withheld(offered.graph if operation in offered.parts else graph, part, level)
     answers = dict(_show(device, offered.graph, reasons))
-    refusals = {each: [answers[part] for part in parts] for each, parts in offered.parts.items()}
-    answers |= {each: next((why for why in whys if why is not None), None) for each, whys in refusals.items()}
+    answers |= {each: _first_refusal(answers, parts) for each, parts in offered.parts.items()}
     return {operation: answers[operation] for operation in graph.operations}
 
 
@@ -61,18 +95,7 @@ def _show(device: Device, graph: Graph, answers: dict[Operation, str | None]) ->
 
 def withheld(graph: Graph, operation: Operation, level: FeatureLevel) -> str | None:
     """Why a device of this level is not shown the operation. One at the runtime's own level sees all."""
-    if level >= FeatureLevel.AIDL_4:
-        return None
-    needed = feature_level(graph, operation)
-    if needed is None:
-        return "NNAPI has no such operation for these types, ranks and attributes"
-    if needed > level:
-        return f"it needs feature level {needed:d}, and the device has {level:d}"
-    if level < FeatureLevel.HIDL_1_2:
-        shapes = (type_.shape or () for type_ in graph.types((*operation.reads, *operation.outputs)))
-        if any(0 in shape for shape in shapes):
-            return f"a zero-sized tensor needs feature level 29, and the device has {level:d}"
-    return None
+    return None if level >= FeatureLevel.AIDL_4 else beyond_level(graph, operation, level)
 
 
 def slice_of(graph: Graph, kept: Sequence[Operation]) -> Graph:
@@ -87,4 +110,5 @@ def slice_of(graph: Graph, kept: Sequence[Operation]) -> Graph:
 
 def unplaceable(operation: Operation, reasons: Mapping[Device, str | None]) -> BadDataError:
     refusals = "; ".join(f"{device.name}: {reason}" for device, reason in reasons.items())
-    return BadDataError(f"no device takes {operation.origin} ({refusals}). Add CpuDevice() to the devices")
+    advice = "" if "cpu" in (device.name for device in reasons) else ". Add CpuDevice() to the devices"
+    return BadDataError(f"no device takes {operation.origin} ({refusals}){advice}")

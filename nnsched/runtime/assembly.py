@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nnsched.core.errors import as_error, concerning
+from nnsched.graph.graph import Graph
 from nnsched.model.load import load
 from nnsched.model.model import Model
 from nnsched.ops.inference import with_shapes
@@ -21,6 +22,15 @@ Source = Model | str | os.PathLike[str] | bytes
 InputShapes = Sequence[Sequence[int]] | Mapping[str, Sequence[int]]
 
 
+def shaped(source: Source, shapes: InputShapes | None) -> tuple[Model, Graph]:
+    """The model, and its graph for these input shapes."""
+    model = source if isinstance(source, Model) else load(source)
+    with concerning(model.name):
+        return model, model.graph if shapes is None else with_shapes(
+            model.graph, compile_shapes(model, shapes)
+        )
+
+
 def assemble(
     source: Source,
     shapes: InputShapes | None,
@@ -30,10 +40,8 @@ def assemble(
     lifetime: Lifetime,
     job: Job[Any],
 ) -> Launcher:
-    model = source if isinstance(source, Model) else load(source)
+    model, graph = shaped(source, shapes)
     unmergeable = f"{model.name} cannot be compiled with max_batch"
-    with concerning(model.name):
-        graph = model.graph if shapes is None else with_shapes(model.graph, compile_shapes(model, shapes))
     with concerning(unmergeable):
         rows = row_shapes(model, graph) if max_batch > 1 else ()
     with concerning(model.name):

@@ -17,7 +17,7 @@ from nnsched.graph.graph import Graph
 from nnsched.graph.types import Array, Kind, TensorType
 from nnsched.memory import pages
 from nnsched.plan.support import ask
-from nnsched.runtime.compilation import prepare
+from nnsched.runtime.preparation import prepare
 from nnsched.runtime.probes import idle_probe, work_probes
 
 _ROUNDS = 8

@@ -3,24 +3,25 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from nnsched.core.errors import Error, ResultCode
-from nnsched.core.levels import FeatureLevel
+from nnsched.core.errors import BadDataError, Error, ResultCode
 from nnsched.core.policy import ExecutionPreference
-from nnsched.devices.capabilities import Capability, PrepareOptions
+from nnsched.devices.capabilities import Capability
 from nnsched.devices.interface import Costs, Device, PreparedStep
-from nnsched.devices.unsigned import with_conversions
 from nnsched.graph.graph import Graph
-from nnsched.memory.packing import strategy_for
-from nnsched.model.delegate import offer
 from nnsched.plan.android import cpu_among
 from nnsched.plan.bodies import with_own_bodies
 from nnsched.plan.plan import Fallback, Placement, Plan, Step
 from nnsched.plan.planner import complete, draft, unprepared
-from nnsched.plan.support import Answers, ask, refusing_all
+from nnsched.plan.support import Answers, Support, ask, by_origin, refusing_all
 from nnsched.runtime.health import Health
+from nnsched.runtime.preparation import prepare
 from nnsched.runtime.threads import Job, concurrently
+
+__all__ = ["CompileOptions", "compile_graph", "plan_graph", "prepare", "query_graph"]
 
 _log = logging.getLogger("nnsched")
 
@@ -34,30 +35,19 @@ class CompileOptions:
     health: Health
     measured: Mapping[Device, Costs] = field(default_factory=dict)
     """What calibration found. It counts before what the devices claim."""
+    cache: Path | None = None
+    protected: bool = False
 
 
-def prepare(device: Device, graph: Graph, preference: ExecutionPreference) -> PreparedStep:
-    options = PrepareOptions()
-    if device.feature_level >= FeatureLevel.HIDL_1_1:
-        options = replace(options, preference=preference)
-    if Capability.EXTERNALLY_MANAGED_MEMORY in device.capabilities:
-        options = replace(options, packing=strategy_for(Capability.MULTI_AXIS_PACKING in device.capabilities))
-    if device.feature_level < FeatureLevel.HIDL_1_2:
-        for index in graph.outputs:
-            if not graph.tensors[index].type.is_static:
-                raise Error(f"the size of {graph.describe(index)} is unknown, which needs feature level 29")
-    offered = offer(graph, device.feature_level).graph
-    prepared = device.prepare(offered, options)
-    if not isinstance(prepared, PreparedStep):
-        raise Error(f"prepare() must give a PreparedStep, not {prepared!r}")
-    return with_conversions(prepared, graph, offered)
+def query_graph(graph: Graph, options: CompileOptions) -> tuple[Support, ...]:
+    """A device that fails to answer supports nothing."""
+    graph = with_own_bodies(graph)
+    return by_origin(graph, _ask_all(graph, options, spared={})[0])
 
 
 def plan_graph(name: str, graph: Graph, options: CompileOptions) -> Plan:
     """The plan that `compile_graph` would start from. Nothing is prepared, so nothing is JIT-compiled."""
-    graph = with_own_bodies(graph)
-    survey, fallbacks = _ask_all(name, graph, options)
-    plan = draft(graph, survey, options.placement, options.preference, options.measured)
+    plan, _, fallbacks = _first_draft(name, with_own_bodies(graph), options)
     return replace(unprepared(plan), fallbacks=tuple(fallbacks))
 
 
@@ -68,12 +58,11 @@ def compile_graph(
 
     def prepare_step(step: Step) -> PreparedStep:
         job.checkpoint()
-        return options.health.call(step.device, lambda: prepare(step.device, step.graph, options.preference))
+        work = partial(prepare, step.device, step.graph, options.preference, options.cache)
+        return options.health.call(step.device, work)
 
     graph = with_own_bodies(graph)
-    survey, fallbacks = _ask_all(name, graph, options)
-    job.checkpoint()
-    plan = draft(graph, survey, options.placement, options.preference, options.measured)
+    plan, survey, fallbacks = _first_draft(name, graph, options)
     while True:
         outcomes = concurrently(prepare_step, plan.steps)
         prepared = [each for each in outcomes if not isinstance(each, Error)]
@@ -91,32 +80,58 @@ def compile_graph(
             raise error
         remedy = _exclude(step.device, graph, survey, options.placement, failure)
         try:
-            plan = draft(graph, survey, options.placement, options.preference, options.measured)
+            plan = _draft(graph, survey, options)
         except Error:
             raise error from error.__cause__
         fallbacks.append(_allowed(name, Fallback(step.device, "prepare", error, remedy), options))
 
 
-def _ask_all(
+def _draft(graph: Graph, survey: dict[Device, Answers], options: CompileOptions) -> Plan:
+    return draft(graph, survey, options.placement, options.preference, options.measured, options.cache)
+
+
+def _first_draft(
     name: str, graph: Graph, options: CompileOptions
-) -> tuple[dict[Device, Answers], list[Fallback]]:
-    survey, fallbacks = {}, []
+) -> tuple[Plan, dict[Device, Answers], list[Fallback]]:
+    """Devices that failed lately are left out, unless there is no plan without them."""
+    objections = {each: options.health.objection(each) for each in options.devices if options.may_fall_back}
+    spared = {device: objection for device, objection in objections.items() if objection}
+    while True:
+        survey, failures = _ask_all(graph, options, spared)
+        fallbacks = []
+        for device, failure in failures.items():
+            error = failure.within(f"device {device.name} failed to say what it supports")
+            if not options.may_fall_back or (len(options.devices) == 1 and not spared):
+                raise error
+            fallbacks.append(Fallback(device, "query", error, "planned without it"))
+        try:
+            plan = _draft(graph, survey, options)
+        except BadDataError:
+            if not spared:
+                raise
+            spared = {}
+        else:
+            return plan, survey, [_allowed(name, each, options) for each in fallbacks]
+
+
+def _ask_all(
+    graph: Graph, options: CompileOptions, spared: Mapping[Device, str]
+) -> tuple[dict[Device, Answers], dict[Device, Error]]:
+    """The survey, and the failures of the devices that gave no answer."""
 
     def consult(device: Device) -> Answers:
-        if options.may_fall_back and (objection := options.health.objection(device)):
-            raise Error(objection, ResultCode.UNAVAILABLE_DEVICE)
+        if options.protected and Capability.PROTECTED_CONTENT_ALLOCATION not in device.capabilities:
+            return refusing_all(graph, "the runtime is protected, and it lacks PROTECTED_CONTENT_ALLOCATION")
+        if device in spared:
+            raise Error(spared[device], ResultCode.UNAVAILABLE_DEVICE)
         return options.health.call(device, lambda: ask(device, graph))
 
-    replies = concurrently(consult, options.devices)
-    for device, reply in zip(options.devices, replies, strict=True):
+    survey, failures = {}, {}
+    for device, reply in zip(options.devices, concurrently(consult, options.devices), strict=True):
         if isinstance(reply, Error):
-            error = reply.within(f"device {device.name} failed to say what it supports")
-            if len(options.devices) == 1:
-                raise error
-            fallbacks.append(_allowed(name, Fallback(device, "query", error, "planned without it"), options))
-            reply = refusing_all(graph, f"it failed to answer: {reply}")
+            failures[device], reply = reply, refusing_all(graph, f"it failed to answer: {reply}")
         survey[device] = reply
-    return survey, fallbacks
+    return survey, failures
 
 
 def _allowed(name: str, fallback: Fallback, options: CompileOptions) -> Fallback:

@@ -1,25 +1,25 @@
 """The runtime: a set of devices, and the models compiled for them."""
 
+import os
 import time
 from collections.abc import Iterable, Mapping
 from functools import partial
+from pathlib import Path
 from types import MappingProxyType
 from typing import Self, get_args
 
-from nnsched.core.errors import (
-    BadDataError,
-    DeadlineError,
-    require,
-)
+from nnsched.core.errors import BadDataError, DeadlineError, concerning, require
 from nnsched.core.policy import ExecutionPreference
+from nnsched.devices.capabilities import Capability
 from nnsched.devices.cpu import CpuDevice
 from nnsched.devices.interface import Costs, Device
 from nnsched.plan.cost import in_canonical_order
-from nnsched.plan.plan import Placement
-from nnsched.runtime.assembly import InputShapes, Source, assemble, discard
+from nnsched.plan.plan import Placement, Plan
+from nnsched.plan.support import Support
+from nnsched.runtime.assembly import InputShapes, Source, assemble, discard, shaped
 from nnsched.runtime.calibration import calibrate
-from nnsched.runtime.compilation import CompileOptions
-from nnsched.runtime.dispatch import Spares
+from nnsched.runtime.compilation import CompileOptions, plan_graph, query_graph
+from nnsched.runtime.dispatcher import Spares
 from nnsched.runtime.health import Health
 from nnsched.runtime.launcher import Launcher
 from nnsched.runtime.lifetime import Lifetime
@@ -28,6 +28,8 @@ from nnsched.runtime.options import deadline_of, member
 from nnsched.runtime.statistics import Statistics
 from nnsched.runtime.threads import Job
 
+Folder = str | os.PathLike[str]
+
 _MAX_BATCH = 1024
 
 
@@ -35,7 +37,8 @@ class Runtime:
     """Owns all background work until it is closed. It is tied to no task, thread or event loop.
 
     It chooses among `devices`, by default this machine's, and falls back within them unless it is
-    `strict`. Each net may have `queue_limit` runs of each priority in flight.
+    `strict`. Each net may have `queue_limit` runs of each priority in flight. One that is `protected`
+    lets only devices with PROTECTED_CONTENT_ALLOCATION see a model or its data.
     """
 
     def __init__(
@@ -43,11 +46,14 @@ class Runtime:
         devices: Iterable[Device] | None = None,
         *,
         strict: bool = False,
+        protected: bool = False,
         queue_limit: int = 1024,
         hang_timeout: float | None = 30.0,
     ) -> None:
         require(isinstance(queue_limit, int) and queue_limit > 0, "queue_limit must be a positive integer")
         self.devices = _distinct([CpuDevice()] if devices is None else devices)
+        self._protected = protected
+        require(self._usable(), "a protected runtime needs a device with PROTECTED_CONTENT_ALLOCATION")
         self._strict, self._health = strict, Health(self.devices, hang_timeout)
         self._lifetime = Lifetime(self.devices, self._health, queue_limit)
         self._measured: Mapping[Device, Costs] = {}
@@ -61,6 +67,7 @@ class Runtime:
         placement: Placement = "cost",
         preference: ExecutionPreference = ExecutionPreference.FAST_SINGLE_ANSWER,
         max_batch: int = 1,
+        cache: Folder | None = None,
         timeout: float | None = None,
         deadline: float | None = None,
     ) -> Net:
@@ -68,9 +75,10 @@ class Runtime:
 
         `shapes` are those to plan for, in order or by name. `devices` picks from the runtime's, and
         rules out fallback. Runs that wait may be merged into batches of up to `max_batch` rows.
+        What can be used again, even by another process, is kept in the folder `cache`.
         If this is cancelled or misses its deadline, what was prepared is freed in the background.
         """
-        options = self._options(devices, placement, preference)
+        options = self._options(devices, placement, preference, cache)
         job = self._start_compiling(model, shapes, options, max_batch, deadline_of(timeout, deadline))
         return Net(await job.result())
 
@@ -83,15 +91,61 @@ class Runtime:
         placement: Placement = "cost",
         preference: ExecutionPreference = ExecutionPreference.FAST_SINGLE_ANSWER,
         max_batch: int = 1,
+        cache: Folder | None = None,
         timeout: float | None = None,
         deadline: float | None = None,
     ) -> Net:
-        options = self._options(devices, placement, preference)
+        options = self._options(devices, placement, preference, cache)
         job = self._start_compiling(model, shapes, options, max_batch, deadline_of(timeout, deadline))
         return Net(job.result_sync())
 
+    async def supported_operations(
+        self,
+        model: Source,
+        *,
+        shapes: InputShapes | None = None,
+        devices: Iterable[Device | str] | None = None,
+    ) -> tuple[Support, ...]:
+        """For each operation, in the model's order, the devices that take it and why the others do not.
+
+        It prepares nothing, so cancelling it leaves nothing behind.
+        """
+        return await self._start_asking(model, shapes, devices).result()
+
+    def supported_operations_sync(
+        self,
+        model: Source,
+        *,
+        shapes: InputShapes | None = None,
+        devices: Iterable[Device | str] | None = None,
+    ) -> tuple[Support, ...]:
+        return self._start_asking(model, shapes, devices).result_sync()
+
+    def _start_asking(
+        self, source: Source, shapes: InputShapes | None, devices: Iterable[Device | str] | None
+    ) -> Job[tuple[Support, ...]]:
+        options = self._options(devices)
+        start = self._lifetime.background.start
+        return start(lambda _: query_graph(shaped(source, shapes)[1], options), lambda _: None)
+
+    def _plan(
+        self,
+        source: Source,
+        shapes: InputShapes | None,
+        placement: Placement,
+        preference: ExecutionPreference,
+    ) -> Plan:
+        """What `compile` would start from, for `nnsched explain`. It blocks, and prepares nothing."""
+        model, graph = shaped(source, shapes)
+        with concerning(model.name):
+            return plan_graph(model.name, graph, self._options(None, placement, preference))
+
     def _options(
-        self, devices: Iterable[Device | str] | None, placement: Placement, preference: ExecutionPreference
+        self,
+        devices: Iterable[Device | str] | None,
+        placement: Placement = "cost",
+        preference: ExecutionPreference = ExecutionPreference.FAST_SINGLE_ANSWER,
+        cache: Folder | None = None,
     ) -> CompileOptions:
         require(placement in get_args(Placement), f"placement must be 'cost' or 'android', not {placement!r}")
         return CompileOptions(
@@ -101,7 +155,13 @@ class Runtime:
             may_fall_back=devices is None and not self._strict,
             health=self._health,
             measured=self._measured,
+            cache=None if cache is None else _folder(cache),
+            protected=self._protected,
         )
+
+    def _usable(self) -> list[Device]:
+        needed = Capability.PROTECTED_CONTENT_ALLOCATION if self._protected else Capability.NONE
+        return in_canonical_order([device for device in self.devices if needed in device.capabilities])
 
     def _pick(self, wanted: Iterable[Device | str]) -> tuple[Device, ...]:
         def find(key: Device | str) -> Device:
@@ -126,8 +186,8 @@ class Runtime:
         late = DeadlineError("the compilation missed its deadline")
         if deadline is not None and deadline <= time.monotonic():
             raise late
-        lifetime, others = self._lifetime, in_canonical_order(self.devices) if options.may_fall_back else []
-        spares = Spares(others, options.preference, lifetime.background, self._health)
+        lifetime, others = self._lifetime, self._usable() if options.may_fall_back else []
+        spares = Spares(others, options.preference, lifetime.background, self._health, options.measured)
         work = partial(assemble, source, shapes, max_batch, options, spares, lifetime)
         job = lifetime.background.start(work, discard)
         if deadline is not None:
@@ -181,6 +241,12 @@ def _distinct(devices: Iterable[Device]) -> tuple[Device, ...]:
     require(valid, "devices must be a list of at least one device, such as [CpuDevice()]")
     require(len(set(listed)) == len(listed), f"a device is listed twice in {list(listed)}")
     return listed
+
+
+def _folder(cache: Folder) -> Path:
+    text = os.fspath(cache) if isinstance(cache, str | os.PathLike) else None
+    require(isinstance(text, str) and text and "\0" not in text, f"cache must be a folder, not {cache!r}")
+    return Path(cache).absolute()
 
 
 def _is_interruption(kind: type[BaseException] | None) -> bool:

@@ -1,0 +1,75 @@
+"""The compilation cache: files that are named by what they were made from, and checked before use."""
+
+import hashlib
+import logging
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from nnsched.graph.graph import Graph
+
+_log = logging.getLogger("nnsched")
+
+_VERSION = 1
+_HEADER = b"nnsched cache %d\n" % _VERSION
+
+
+class CacheEntry:
+    """Bytes that outlive the process. It never raises: a cache that fails only costs time."""
+
+    def __init__(self, folder: Path, key: Callable[[], object]) -> None:
+        """The key counts by its repr. It is worked out on first use, since that may read every weight."""
+        self._folder, self._key = folder, key
+
+    @cached_property
+    def _path(self) -> Path:
+        return self._folder / f"{hashlib.sha256(repr(self._key()).encode()).hexdigest()}.nncache"
+
+    def load(self) -> bytes | None:
+        """Just what was last stored, or None if that is missing, damaged or in another format."""
+        with suppress(OSError):
+            if self._path.is_file():
+                with self._path.open("rb") as file:
+                    if file.read(len(_HEADER)) == _HEADER:
+                        seal, data = file.read(hashlib.sha256().digest_size), file.read()
+                        return data if seal == self._seal(data) else None
+        return None
+
+    def store(self, data: bytes) -> None:
+        """Other processes see the old contents or the new, never a part."""
+        draft = self._path.with_suffix(f".{secrets.token_hex(8)}.tmp")
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with draft.open("xb") as file:
+                file.writelines((_HEADER, self._seal(data), data))
+            draft.replace(self._path)
+        except OSError as failure:
+            _log.info("nothing was cached in %s: %s", self._folder, failure)
+            with suppress(OSError):
+                draft.unlink()
+
+    def _seal(self, data: bytes) -> bytes:
+        """It covers the name too, so that one entry cannot pass for another."""
+        digest = hashlib.sha256(self._path.name.encode())
+        digest.update(data)
+        return digest.digest()
+
+
+def fingerprint(graph: Graph, *, values: bool = True) -> str:
+    """The same for graphs that differ only in their names or, without `values`, in their constants."""
+    digest = hashlib.sha256(repr((type(graph).__name__, graph.inputs, graph.outputs, graph.relaxed)).encode())
+    for tensor in graph.tensors:
+        digest.update(repr((tensor.type, tensor.value is None)).encode())
+        if values and tensor.value is not None:
+            digest.update(np.ascontiguousarray(tensor.value).data)
+    for operation in graph.operations:
+        attrs = {
+            name: fingerprint(value, values=values) if isinstance(value, Graph) else value
+            for name, value in sorted(operation.attrs.items())
+        }
+        digest.update(repr((operation.kind, operation.inputs, operation.outputs, attrs)).encode())
+    return digest.hexdigest()

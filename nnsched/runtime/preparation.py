@@ -1,0 +1,46 @@
+"""Has one device prepare one step, on the terms of its feature level and capabilities."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from nnsched.core.errors import Error
+from nnsched.core.levels import FeatureLevel
+from nnsched.core.policy import ExecutionPreference
+from nnsched.devices.cache import CacheEntry, fingerprint
+from nnsched.devices.capabilities import Capability, PrepareOptions
+from nnsched.devices.interface import Device, PreparedStep
+from nnsched.devices.unsigned import with_conversions
+from nnsched.graph.graph import Graph
+from nnsched.memory.packing import strategy_for
+from nnsched.model.delegate import offer
+
+
+def prepare(
+    device: Device, graph: Graph, preference: ExecutionPreference, cache: Path | None = None
+) -> PreparedStep:
+    if device.feature_level < FeatureLevel.HIDL_1_2:
+        for index in graph.outputs:
+            if not graph.tensors[index].type.is_static:
+                raise Error(f"the size of {graph.describe(index)} is unknown, which needs feature level 29")
+    offered = offer(graph, device.feature_level).graph
+    prepared = device.prepare(offered, _options(device, offered, preference, cache))
+    if not isinstance(prepared, PreparedStep):
+        raise Error(f"prepare() must give a PreparedStep, not {prepared!r}")
+    return with_conversions(prepared, graph, offered)
+
+
+def _options(
+    device: Device, graph: Graph, preference: ExecutionPreference, cache: Path | None
+) -> PrepareOptions:
+    def key() -> object:
+        identity = device.name, device.version, device.feature_level, device.capabilities
+        return "step", identity, preference, fingerprint(graph)
+
+    options = PrepareOptions()
+    if device.feature_level >= FeatureLevel.HIDL_1_1:
+        options = replace(options, preference=preference)
+    if device.feature_level >= FeatureLevel.HIDL_1_2 and cache is not None:
+        options = replace(options, cache=CacheEntry(cache, key))
+    if Capability.EXTERNALLY_MANAGED_MEMORY in device.capabilities:
+        options = replace(options, packing=strategy_for(Capability.MULTI_AXIS_PACKING in device.capabilities))
+    return options
