@@ -12,6 +12,7 @@ from nnsched.core.errors import BadDataError, concerning, require
 from nnsched.graph.graph import Graph, Operation, Origin, Tensor
 from nnsched.graph.structure import check_extent
 from nnsched.model.model import Model
+from nnsched.model.onnx import contributed
 from nnsched.model.onnx.errors import MissingValueError, UnsupportedError, as_bad_data, printable, support
 from nnsched.model.onnx.functions import STANDARD_DOMAINS, by_its_schema, inlined, standard_opset
 from nnsched.model.onnx.operator import Operator, schema_of
@@ -92,8 +93,12 @@ def _inputs(scope: Scope, graph: GraphProto) -> list[Value]:
     return inputs
 
 
+def _is_contributed(node: NodeProto) -> bool:
+    return node.domain == contributed.DOMAIN and node.op_type in contributed.STANDARD_FORMS
+
+
 def _unknown_operator(scope: Scope, node: NodeProto) -> str | None:
-    if (node.domain, node.op_type, node.overload) in scope.conversion.functions:
+    if (node.domain, node.op_type, node.overload) in scope.conversion.functions or _is_contributed(node):
         return None
     if node.domain not in STANDARD_DOMAINS:
         return f"{printable(node.domain)}.{printable(node.op_type)}"
@@ -134,6 +139,8 @@ def _results(scope: Scope, node: NodeProto) -> Sequence[Value | TensorProto | No
         raise UnsupportedError(need)
     if function := scope.conversion.functions.get((node.domain, node.op_type, node.overload)):
         return inlined(scope, node, function)
+    if _is_contributed(node):
+        return inlined(scope, node, contributed.function_for(node))
     schema = schema_of(node.op_type, scope.opset)
     if schema is None:
         raise BadDataError(f"opset {scope.opset} has no such operator")

@@ -19,6 +19,7 @@ _ALONG_AXIS = (*ALONG_ONE_AXIS, "SPLIT", "SPLIT_V", "RESAMPLE", "POOL_1D")
 _BY_AXIS = {
     "STRIDED_SLICE": ("begin", "end", "strides"),
     "TILE": ("multiples",),
+    "ROUND_TO_8_BITS": (),
     **dict.fromkeys(PADS, ("paddings",)),
 }
 """The attributes that have an entry for each axis."""

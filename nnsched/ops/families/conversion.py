@@ -42,6 +42,14 @@ def _cast(call: Call, values: Array) -> Array:
     return values.astype(target.dtype)
 
 
+def _round_to_8_bits(call: Call, values: Array) -> Array:
+    """To the nearest of 256 even steps that span the whole tensor and zero, as dynamic quantisation does."""
+    low, high = values.min(initial=0), values.max(initial=0)
+    step = (high - low) / 255 or np.float32(1)
+    zero = np.rint(-low / step)
+    return np.asarray(np.clip(np.rint(values / step), -zero, 255 - zero) * step)
+
+
 def _cast_level(source: Kind, target: Kind) -> FeatureLevel | None:
     if {source, target} <= {F32, F16, I32, QU8}:
         return L3
@@ -77,6 +85,13 @@ SIGNATURES = (
         forms=[Form("input", L1)],
         shapes=same_shape,
         reference=_convert,
+    ),
+    Signature(
+        name="ROUND_TO_8_BITS",
+        inputs="input",
+        types=[Types((F32,), (F32,), None)],
+        shapes=same_shape,
+        reference=_round_to_8_bits,
     ),
     Signature(
         name="CAST",

@@ -1,7 +1,4 @@
-"""Recognises a dynamically quantised layer, and runs it on the real input with its 8-bit weights.
-
-That leaves out the rounding of the input, as for the hybrid layers of a .tflite file.
-"""
+"""Recognises a dynamically quantised layer, and makes it a hybrid one: 8-bit weights, and a rounded input."""
 
 from onnx import NodeProto
 
@@ -31,7 +28,8 @@ def dynamically_quantized(op: Operator) -> Value | None:
         schema = schema_of(layer.op_type, op.scope.opset)
         if schema and layer.input[::2] == [integers, zero] and scale in scales.input:
             weight_scale = op.scope.read(scales.input[scales.input[0] == scale])
-            return _layer(Operator(op.scope, layer, schema), op.scope.read(source.input[0]), weight_scale)
+            x = op.scope.read(source.input[0]).apply("ROUND_TO_8_BITS")
+            return _layer(Operator(op.scope, layer, schema), x, weight_scale)
     return None
 
 
