@@ -74,6 +74,16 @@ class DeadlineError(Error, TimeoutError):
     code = ResultCode.MISSED_DEADLINE_TRANSIENT
 
 
+class InsufficientSizeError(Error):
+    """A result does not fit the memory that was given for it."""
+
+    code = ResultCode.OUTPUT_INSUFFICIENT_SIZE
+    shapes: tuple[tuple[int, ...], ...] = ()
+    """The true shape of each output."""
+    sufficient: tuple[bool, ...] = ()
+    """For each output, whether it did fit."""
+
+
 class CancelledError(Error):
     """The work was cancelled before it finished."""
 

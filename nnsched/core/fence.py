@@ -31,6 +31,19 @@ class Fence:
         A device that knows them as its own may start early, but reports nothing before this one signals.
         """
 
+    @staticmethod
+    def from_fd(descriptor: int) -> "Fence":
+        """Signals when the descriptor is readable, and fails on POLLERR. A duplicate is polled, not read."""
+        from nnsched.core.descriptors import fence_for
+
+        return fence_for(descriptor)
+
+    def to_fd(self) -> int:
+        """A new descriptor for the caller to poll and close. It reports POLLERR if the fence fails."""
+        from nnsched.core.descriptors import descriptor_for
+
+        return descriptor_for(self)
+
     def done(self) -> bool:
         return self._callbacks is None
 

@@ -8,14 +8,15 @@ from enum import IntEnum
 
 import numpy as np
 
-from nnsched.core.errors import CancelledError, DeadlineError, Error, ResultCode
+from nnsched.core.errors import CancelledError, DeadlineError, InsufficientSizeError
 from nnsched.core.fence import Fence
 from nnsched.core.levels import FeatureLevel
 from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, Priority
+from nnsched.devices.buffer import DeviceBuffer
 from nnsched.devices.capabilities import DEFAULT_CAPABILITIES, PrepareOptions
 from nnsched.devices.work import Rates, nominal_rates
 from nnsched.graph.graph import Graph, Origin
-from nnsched.graph.types import Array, Kind
+from nnsched.graph.types import Array, Extents, Kind, TensorType
 from nnsched.memory.preference import MemoryPreference
 
 
@@ -64,18 +65,38 @@ class Slot:
     array: Array | None = None
     padding: int = 0
     """Bytes after the array that the device may use."""
+    buffer: DeviceBuffer | None = None
+    """The tensor in a device's memory. Only that device gets a slot with a buffer and no array."""
+
+    @property
+    def shape(self) -> Extents | None:
+        if (array := self.array) is not None:
+            return array.shape
+        return None if self.buffer is None else self.buffer.shape
+
+    def on(self, device: "Device") -> DeviceBuffer | None:
+        """The buffer, if it is that device's. It then reads that, or writes it as well as any array."""
+        buffer = self.buffer
+        return buffer if buffer is not None and buffer.device is device else None
+
+    def read(self) -> Array | None:
+        """The array, or a copy of the buffer if there is only that."""
+        if (array := self.array) is None and (buffer := self.buffer) is not None:
+            buffer.read(array := np.empty(buffer.shape, buffer.dtype))
+        return array
 
     def fill(self, result: Array) -> None:
         """Delivers an output that was computed elsewhere. It keeps no reference to `result`."""
-        if self.array is None:
+        if (shape := self.shape) is None:
             self.array = np.array(result, order="C")
-        elif self.array.shape == result.shape:
+            return
+        if shape != result.shape:
+            message = f"a result of shape {list(result.shape)} does not fit a buffer of {list(shape)}"
+            raise InsufficientSizeError(message)
+        if self.array is not None:
             self.array[...] = result
-        else:
-            message = (
-                f"a result of shape {list(result.shape)} does not fit a buffer of {list(self.array.shape)}"
-            )
-            raise Error(message, ResultCode.OUTPUT_INSUFFICIENT_SIZE)
+        if self.buffer is not None:
+            self.buffer.write(np.require(result, self.buffer.dtype, "C"))
 
 
 @dataclass(slots=True, eq=False)
@@ -94,6 +115,14 @@ class Request:
     """A device may set this to the `time.monotonic()` at which it began the work, for traces."""
     on_promotion: Callable[[], object] | None = None
     """A device may set this, to be called when `priority` has risen since the request was submitted."""
+    timed: bool = False
+    """From level 29: whether the caller would like `hardware_seconds`."""
+    hardware_seconds: float | None = None
+    """A device may set this to the time that its hardware spent computing."""
+    burst: object | None = None
+    """From level 29: a token that all requests of one burst share. It can be referred to weakly."""
+    binding: object | None = None
+    """At level 1000008: such a token for runs whose arguments were bound once."""
 
     def promote(self, priority: Priority) -> None:
         self.priority = priority
@@ -144,6 +173,8 @@ class Device(ABC):
     costs = Costs()
     stops_promptly = False
     """Whether `Request.stop` ends a run in bounded time. Only such a device is lent callers' memory."""
+    keeps_tensors = False
+    """Whether tensors that pass between two of its steps should do so in buffers from `allocate`."""
 
     @abstractmethod
     def supports(self, graph: Graph) -> Sequence[str | None]:
@@ -152,6 +183,17 @@ class Device(ABC):
     @abstractmethod
     def prepare(self, graph: Graph, options: PrepareOptions) -> PreparedStep:
         """Does all the slow work for the graph's stored shapes."""
+
+    def allocate(self, type_: TensorType) -> DeviceBuffer | None:
+        """Optional, from level 30 and if it stops promptly: room for a static tensor that is not empty.
+
+        With `keeps_tensors` it is called as runs are launched, so it must be quick.
+        """
+        return None
+
+    def adopt(self, tensor: object) -> DeviceBuffer | None:
+        """Optional, likewise: another library's DLPack tensor, uncopied, if it is in this device's memory."""
+        return None
 
     def open(self) -> None:  # noqa: B027
         """Optional: a runtime starts to use the device. Several may at once."""

@@ -30,9 +30,28 @@ class SharedMemory:
             raise Error(message, ResultCode.OUT_OF_MEMORY) from failure
         self._close_descriptor = weakref.finalize(self, os.close, self._descriptor)
         whole = np.frombuffer(mapping, np.uint8)
-        self.size = size
+        self.size, self.writable = size, True
         self.file_offset: int = -whole.ctypes.data % alignment
         self._bytes = whole[self.file_offset : self.file_offset + size]
+
+    @classmethod
+    def from_fd(cls, descriptor: int, size: int, offset: int = 0, *, writable: bool = True) -> Self:
+        """Maps `size` bytes of a file from `offset` on, through a duplicate of the descriptor."""
+        require(isinstance(size, int) and size > 0, f"shared memory needs a positive size, not {size!r}")
+        require(isinstance(offset, int) and offset >= 0, f"{offset!r} is not an offset into a file")
+        skipped, access = offset % mmap.PAGESIZE, mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+        memory = cls.__new__(cls)
+        try:
+            memory._descriptor = os.dup(descriptor)
+            memory._close_descriptor = weakref.finalize(memory, os.close, memory._descriptor)
+            mapping = mmap.mmap(memory._descriptor, skipped + size, access=access, offset=offset - skipped)
+        except (OSError, OverflowError, TypeError, ValueError) as failure:
+            del memory  # The traceback would keep the duplicate open.
+            place = f"{size:,} bytes at offset {offset:,} of file descriptor {descriptor!r}"
+            raise Error(f"cannot map {place}: {failure}") from failure
+        memory.size, memory.writable, memory.file_offset = size, writable, offset
+        memory._bytes = np.frombuffer(mapping, np.uint8)[skipped:]
+        return memory
 
     def fileno(self) -> int:
         """The descriptor, which this object keeps and closes."""
@@ -40,7 +59,7 @@ class SharedMemory:
         return self._descriptor
 
     def view(self, offset: int, length: int) -> Array:
-        """Those bytes, as a writable array."""
+        """Those bytes, as an array."""
         self._require_open()
         inside = 0 <= offset <= offset + length <= self.size
         require(inside, f"{length} bytes at offset {offset} do not lie within a memory of {self.size}")

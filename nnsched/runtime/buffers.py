@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nnsched.core.errors import require
+from nnsched.devices.buffer import DeviceBuffer
 from nnsched.devices.interface import Slot
 from nnsched.graph.types import Array
 from nnsched.memory.pages import address_of
@@ -43,6 +44,10 @@ class Unpadded(Slot):
     def array(self, array: Array | None) -> None:
         self._slot.array = array
 
+    @property
+    def buffer(self) -> DeviceBuffer | None:  # type: ignore[override]
+        return self._slot.buffer
+
 
 class Following(Borrowed):
     """The output of another run, which is its caller's memory too."""
@@ -55,6 +60,10 @@ class Following(Borrowed):
     @property
     def array(self) -> Array | None:  # type: ignore[override]
         return self._slot.array
+
+    @property
+    def buffer(self) -> DeviceBuffer | None:  # type: ignore[override]
+        return self._slot.buffer
 
 
 class Buffer(np.ndarray[Any, np.dtype[Any]]):

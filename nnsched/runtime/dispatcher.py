@@ -36,6 +36,8 @@ class Spares:
     background: Background
     health: Health
     measured: Mapping[Device, Costs] = field(default_factory=dict)
+    explicit: bool = False
+    """Whether the caller chose the devices."""
 
 
 class StandIn(Protocol):

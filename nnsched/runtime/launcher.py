@@ -16,7 +16,7 @@ from nnsched.plan.plan import Plan
 from nnsched.runtime.admission import Admission
 from nnsched.runtime.arguments import Inputs, accepted_shapes, names_of
 from nnsched.runtime.batcher import Batcher
-from nnsched.runtime.dispatch import Spares
+from nnsched.runtime.dispatcher import Spares
 from nnsched.runtime.execution import Execution, PendingOutput, arrays_of
 from nnsched.runtime.executor import Executor
 from nnsched.runtime.interrupts import Uninterrupted

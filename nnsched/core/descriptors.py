@@ -1,0 +1,163 @@
+"""Fences as file descriptors, read as Android reads them: POLLERR is failure, any other wake-up success."""
+
+import os
+import select
+import socket
+import threading
+import weakref
+from contextlib import suppress
+
+from nnsched.core.errors import BadDataError, BadStateError, Error, ResultCode, require
+from nnsched.core.fence import Callback, Fence
+
+
+class _Producer:
+    """Our end of a socket pair, with a byte waiting. Closing it with that unread is the other's POLLERR.
+
+    So a process that dies, or drops a pending fence, signals failure. A pipe or an eventfd could not.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self.close = weakref.finalize(self, os.close, descriptor)
+        _producers.add(self)
+
+    def __call__(self, fence: Fence) -> None:
+        if fence.error is None and self.close.alive:
+            with suppress(OSError):  # The other end may have been closed.
+                os.read(self._descriptor, 1)
+        self.close()
+
+
+def descriptor_for(fence: Fence) -> int:
+    try:
+        ours, theirs = socket.socketpair()
+    except OSError as failure:
+        raise _exhausted(failure) from failure
+    theirs.send(b"\0")
+    theirs.setblocking(True)
+    fence.add_callback(_Producer(ours.detach()))
+    return theirs.detach()
+
+
+class _Imported(Fence):
+    """It is watched for as long as somebody holds it or waits for it."""
+
+    __slots__ = ()
+
+    def add_callback(self, callback: Callback) -> None:
+        super().add_callback(callback)
+        self._update()
+
+    def remove_callback(self, callback: Callback) -> None:
+        super().remove_callback(callback)
+        self._update()
+
+    def settle(self, error: Error | None) -> bool:
+        first = super().settle(error)
+        self._update()
+        return first
+
+    def _update(self) -> None:
+        with self._lock:
+            (_awaited.add if self._callbacks else _awaited.discard)(self)
+
+
+def fence_for(descriptor: int) -> Fence:
+    require(isinstance(descriptor, int), f"a file descriptor is an integer, not {descriptor!r}")
+    try:
+        os.fstat(descriptor)
+    except (OSError, OverflowError):
+        raise BadDataError(f"{descriptor} is not an open file descriptor") from None
+    fence = _Imported()
+    if events := _events(descriptor):
+        fence.settle(_outcome(events))
+        return fence
+    try:
+        _Watcher.watch(descriptor, fence)
+    except OSError as failure:
+        raise _exhausted(failure) from failure
+    return fence
+
+
+class _Watcher:
+    """One thread polls all pending descriptors. It ends with the last of them."""
+
+    lock = threading.Lock()
+    current: "_Watcher | None" = None
+
+    def __init__(self) -> None:
+        self.fences: dict[int, weakref.ref[_Imported]] = {}
+        self._bell, self._button = os.pipe()
+        os.set_blocking(self._button, False)
+        for each in (self._bell, self._button):
+            weakref.finalize(self, os.close, each).atexit = False
+        threading.Thread(target=self._serve, name="nnsched fences", daemon=True).start()
+
+    @classmethod
+    def watch(cls, descriptor: int, fence: _Imported) -> None:
+        with cls.lock:
+            watcher = cls.current = cls.current or cls()
+            watcher.fences[os.dup(descriptor)] = weakref.ref(fence, watcher._ring)
+            watcher._ring()
+
+    def _ring(self, _: object = None) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._button, b"\0")
+
+    def _serve(self) -> None:
+        while descriptors := self._wanted():
+            poll = select.poll()
+            for descriptor in (self._bell, *descriptors):
+                poll.register(descriptor, select.POLLIN)
+            for descriptor, events in poll.poll():
+                if descriptor == self._bell:
+                    os.read(descriptor, 4096)
+                else:  # Linux reports a socket's hang-up a moment before its error, so look twice.
+                    self._conclude(descriptor, events | _events(descriptor))
+
+    def _conclude(self, descriptor: int, events: int) -> None:
+        if fence := self.fences[descriptor]():
+            fence.settle(_outcome(events))
+
+    def _wanted(self) -> list[int]:
+        with self.lock:
+            for descriptor, reference in list(self.fences.items()):
+                if (fence := reference()) is None or fence.done():
+                    del self.fences[descriptor]
+                    os.close(descriptor)
+            if not self.fences:
+                _Watcher.current = None
+            return list(self.fences)
+
+
+def _events(descriptor: int) -> int:
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return sum(events for _, events in poll.poll(0))
+
+
+def _outcome(events: int) -> Error | None:
+    failed = events & (select.POLLERR | select.POLLNVAL)
+    return Error("a fence's file descriptor reported failure") if failed else None
+
+
+def _exhausted(failure: OSError) -> Error:
+    message = f"cannot open a file descriptor for a fence: {failure.strerror}"
+    return Error(message, ResultCode.RESOURCE_EXHAUSTED_TRANSIENT)
+
+
+def _after_fork() -> None:
+    """A producer signals by closing, which counts only if no child holds a copy."""
+    for producer in list(_producers):
+        producer.close()
+    watcher, _Watcher.current, _Watcher.lock = _Watcher.current, None, threading.Lock()
+    for descriptor, reference in watcher.fences.items() if watcher else ():
+        os.close(descriptor)
+        if fence := reference():
+            fence.orphan(BadStateError("the fence belongs to the process that forked this one"))
+
+
+_producers = weakref.WeakSet[_Producer]()
+_awaited: set[_Imported] = set()
+os.register_at_fork(after_in_child=_after_fork)
