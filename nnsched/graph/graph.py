@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nnsched.graph.types import Array, TensorType
+from nnsched.graph.types import Array, Shape, TensorType
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -84,6 +84,8 @@ class Graph:
     name: str = ""
     relaxed: bool = False
     """Whether float32 may be computed with the range and precision of float16."""
+    likely_shapes: tuple[tuple[Shape, ...], ...] = ()
+    """Shapes of the inputs, which stand for all that runs may bring. A device may get ready for them."""
 
     def types(self, indices: Iterable[int]) -> tuple[TensorType, ...]:
         return tuple(self.tensors[index].type for index in indices)
@@ -104,6 +106,7 @@ class Graph:
             operations=tuple(operation.renumbered(numbers) for operation in operations),
             inputs=tuple(numbers[index] for index in inputs),
             outputs=tuple(numbers[index] for index in outputs),
+            likely_shapes=self.likely_shapes if tuple(inputs) == self.inputs else (),
         )
 
     def pruned(self) -> "Graph":

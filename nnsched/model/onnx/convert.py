@@ -1,12 +1,11 @@
 """Makes a model of an .onnx file."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, defs
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, defs
 
 from nnsched.core.errors import BadDataError, concerning, require
 from nnsched.graph.graph import Graph, Operation, Origin, Tensor
@@ -18,36 +17,33 @@ from nnsched.model.onnx.functions import STANDARD_DOMAINS, by_its_schema, inline
 from nnsched.model.onnx.operator import Operator, schema_of
 from nnsched.model.onnx.operators import CONVERTERS
 from nnsched.model.onnx.scope import Conversion, Scope
+from nnsched.model.onnx.symbols import Symbols, symbols_of, with_trial_shapes
 from nnsched.model.onnx.tensors import Weights, declared_type
 from nnsched.model.rewriting.draft import Allowance, Draft
 from nnsched.model.rewriting.passes import tidied
 from nnsched.model.rewriting.values import UnknownRankError, Value
 from nnsched.model.simplify import simplified
-from nnsched.ops.inference import checked, with_shapes
+from nnsched.ops.inference import checked
 
 NEWEST_OPSET = 29
 """A later one may give an operator another meaning."""
 
 
 def model_from_onnx(data: bytes, name: str, path: Path | None) -> Model:
-    graph, output_names, allowance = _imported(data, path)
+    graph, output_names, symbols, allowance = _imported(data, path)
     check_extent(graph)
     with as_bad_data():
         graph = simplified(checked(tidied(graph, allowance)))
     graph = _with_output_names(graph, output_names)
-    shapes = [type_.shape for type_ in graph.types(graph.inputs)]
     free_axes = tuple(
-        frozenset(at for at, extent in enumerate(shape or ()) if extent is None) for shape in shapes
+        frozenset(axis for axis, extent in enumerate(type_.shape or ()) if extent is None)
+        for type_ in graph.types(graph.inputs)
     )
-    # As in a .tflite file, 1 is stored for an unknown extent, so that there are shapes to compile for.
-    with suppress(BadDataError):
-        graph = with_shapes(
-            graph, [shape and tuple(1 if n is None else n for n in shape) for shape in shapes]
-        )
-    return Model(graph, name, free_axes=free_axes)
+    return Model(with_trial_shapes(graph, symbols), name, free_axes=free_axes)
 
 
-def _imported(data: bytes, path: Path | None) -> tuple[Graph, list[str], Allowance]:
+def _imported(data: bytes, path: Path | None) -> tuple[Graph, list[str], Symbols, Allowance]:
+    """The parsed file holds a copy of the weights, which goes when this returns."""
     try:
         file = ModelProto.FromString(data)
     except DecodeError:
@@ -60,16 +56,20 @@ def _imported(data: bytes, path: Path | None) -> tuple[Graph, list[str], Allowan
     scope = Scope(conversion, Draft(weights.allowance), opset or newest)
     for nodes in (file.graph.node, *(function.node for function in file.functions)):
         _note_unknown_operators(scope, nodes)
+    stored = {tensor.name for tensor in file.graph.initializer}
+    given = [each for each in file.graph.input if each.name not in stored]  # Older files list weights too.
     try:
-        inputs = _inputs(scope, file.graph)
+        inputs = _inputs(scope, given)
         outputs = scope.convert_graph(file.graph)
     except BadDataError:
         _refuse_if_lacking(conversion)  # That is the likelier cause, and the more useful to know.
         raise
     _refuse_if_lacking(conversion)
+    names = [_name(each.name) for each in file.graph.output]
     return (
         scope.draft.finish(inputs, outputs),
-        [_name(each.name) for each in file.graph.output],
+        names,
+        [symbols_of(each.type) for each in given],
         weights.allowance,
     )
 
@@ -78,18 +78,16 @@ def _name(stored: str | bytes) -> str:
     return stored if isinstance(stored, str) else stored.decode(errors="replace")
 
 
-def _inputs(scope: Scope, graph: GraphProto) -> list[Value]:
-    """Older files list their weights among the inputs."""
-    inputs, weights = [], {tensor.name for tensor in graph.initializer}
-    for each in graph.input:
-        if each.name not in weights:
-            with concerning(f"input {each.name!r}"):
-                try:
-                    inputs.append(scope.draft.input(declared_type(each.type), _name(each.name)))
-                    scope.bind(each.name, inputs[-1])
-                except UnsupportedError as error:
-                    scope.conversion.needs.setdefault(error.need, f"input {each.name!r}")
-                    scope.bind(each.name, None)
+def _inputs(scope: Scope, given: Iterable[ValueInfoProto]) -> list[Value]:
+    inputs = []
+    for each in given:
+        with concerning(f"input {each.name!r}"):
+            try:
+                inputs.append(scope.draft.input(declared_type(each.type), _name(each.name)))
+                scope.bind(each.name, inputs[-1])
+            except UnsupportedError as error:
+                scope.conversion.needs.setdefault(error.need, f"input {each.name!r}")
+                scope.bind(each.name, None)
     return inputs
 
 

@@ -56,7 +56,7 @@ def inlined(scope: Scope, call: NodeProto, function: FunctionProto) -> list[Valu
             body.bind(name, scope.read(outer))
     omitted = {name for name in function.input if not given.get(name)}
     attributes = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
-    body.convert_nodes((_bound(node, attributes, omitted) for node in function.node), own_origins=False)
+    body.convert_nodes([_bound(node, attributes, omitted) for node in function.node], own_origins=False)
     return [
         body.read(name) if outer else None for name, outer in zip(function.output, call.output, strict=False)
     ]

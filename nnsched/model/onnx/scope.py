@@ -1,6 +1,6 @@
 """The names that a graph's nodes can see, and what all the graphs from one file share."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnx import FunctionProto, GraphProto, NodeProto, TensorProto
@@ -9,6 +9,7 @@ from nnsched.core.errors import BadDataError, concerning, require
 from nnsched.graph.graph import Origin
 from nnsched.graph.limits import MAX_NESTING, MAX_OPERATIONS
 from nnsched.model.onnx.errors import MissingValueError, printable, support
+from nnsched.model.onnx.ordering import in_running_order
 from nnsched.model.onnx.tensors import Weights, constant_kind
 from nnsched.model.rewriting.draft import Draft
 from nnsched.model.rewriting.values import Value
@@ -103,10 +104,10 @@ class Scope:
         self.convert_nodes(graph.node)
         return [self.read(output.name) for output in graph.output]
 
-    def convert_nodes(self, nodes: Iterable[NodeProto], *, own_origins: bool = True) -> None:
+    def convert_nodes(self, nodes: Sequence[NodeProto], *, own_origins: bool = True) -> None:
         """The nodes of a function's body are cited as the node that calls it."""
         calling = self.draft.origin
-        for index, node in enumerate(nodes):
+        for index, node in in_running_order(nodes):
             self.conversion.nodes_left -= 1
             require(
                 self.conversion.nodes_left >= 0,

@@ -73,7 +73,11 @@ def _stretched(dims: set[Dim]) -> Dim:
     require(len(known) <= 1, f"the extents {known} do not broadcast")
     if known or len(dims) <= 1:
         return known[0] if known else next(iter(dims), 1)
-    members = _Stretch(member for dim in dims for member in _members(dim))
+    met = {member for dim in dims for member in _members(dim)}
+    idle = {dim for dim in met if isinstance(cap := _symbol(dim), _Capped) and cap.dim in met}
+    members = _Stretch(met - idle)
+    if len(members) == 1:
+        return next(iter(members))
     return Unknown(1, frozenset([(members, 1)])) if len(members) <= _MAX_TERMS else unknown()
 
 
@@ -82,10 +86,28 @@ class _Stretch(frozenset[Dim]):
 
 
 def _members(dim: Dim) -> Iterable[Dim]:
+    return symbol if isinstance(symbol := _symbol(dim), _Stretch) else [dim]
+
+
+@dataclass(frozen=True, slots=True)
+class _Capped:
+    """The symbol for the lesser of the two. Broadcast against `dim`, it gives `dim` or an error."""
+
+    dim: Unknown
+    limit: int
+
+
+def at_most(dim: Unknown, limit: int) -> Dim:
+    """As where a table of positions is cut to the length of a sequence."""
+    return Unknown(1, frozenset([(_Capped(dim, limit), 1)])) if limit else 0
+
+
+def _symbol(dim: Dim) -> Hashable:
+    """None unless it is one symbol and no more."""
     match list(_powers(dim).items()):
-        case [(_Stretch() as members, 1)] if isinstance(dim, Unknown) and dim.factor == 1:
-            return members
-    return [dim]
+        case [(symbol, 1)] if isinstance(dim, Unknown) and dim.factor == 1:
+            return symbol
+    return None
 
 
 def _powers(dim: Dim) -> Counter[Hashable]:

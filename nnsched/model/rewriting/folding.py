@@ -130,3 +130,12 @@ def foregone_selection(node: Node) -> Value | None:
     (dims,) = inferred_dims(node)
     fits = dims is not None and chosen.known_dims == dims and not chosen.kind.is_quantized
     return chosen if fits else None
+
+
+def real_weights(node: Node) -> Value | None:
+    """A device may round the input of a hybrid layer, so only one whose input is rounded already stays so."""
+    if node.kind not in _LAYERS or not node.source.kind.is_float or not node.operands[1].kind.is_quantized:
+        return None
+    if node.kind == "FULLY_CONNECTED" and node.source.made_by("ROUND_TO_8_BITS"):
+        return None
+    return node.redone(node.source, node.operands[1].apply("DEQUANTIZE", to=node.source.kind))

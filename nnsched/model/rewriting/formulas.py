@@ -70,7 +70,7 @@ def _shifted(value: Value, amount: float) -> Value | None:
 
 
 def gated_activation(node: Node) -> Value | None:
-    """GELU, SiLU and hard swish are each x times a gate of x."""
+    """GELU and hard swish are each x times a gate of x."""
     whole = _factors(node, None, _MAX_DEPTH) if node.types[0].kind.is_float else None
     for gate in whole.powers if whole else ():
         assert whole
@@ -83,8 +83,6 @@ def gated_activation(node: Node) -> Value | None:
 
 def _gates(gate: Value) -> list[tuple[Value, float, str, dict[str, Any]]]:
     """Each way in which `factor * x * gate` would be an activation of x."""
-    if node := gate.made_by("LOGISTIC"):
-        return [(node.source, 1.0, "SILU", {})]
     if (node := gate.made_by("RELU6")) and (x := _shifted(node.source, 3)):
         return [(x, 1 / 6, "HARD_SWISH", {})]
     curve = _shifted(gate, 1)

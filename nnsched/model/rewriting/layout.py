@@ -23,7 +23,8 @@ _BY_AXIS = {
     **dict.fromkeys(PADS, ("paddings",)),
 }
 """The attributes that have an entry for each axis."""
-_PASSABLE = {*ELEMENTWISE, *_ALONG_AXIS, *_BY_AXIS, *REDUCTIONS, *RESHAPES, "CONCATENATION"}
+_BY_ROWS = ("FULLY_CONNECTED", "LAYER_NORMALIZATION")
+_PASSABLE = {*ELEMENTWISE, *_ALONG_AXIS, *_BY_AXIS, *REDUCTIONS, *RESHAPES, *_BY_ROWS, "CONCATENATION"}
 
 
 def feeding_transpositions(graph: Graph) -> set[Operation]:
@@ -83,6 +84,22 @@ def past_source(node: Node) -> list[Value] | None:
         return None
     left = [axis for axis in order if axis not in dropped]
     return [transposed(result, list(map(sorted(left).index, left))) if left else result for result in results]
+
+
+def past_rows(node: Node) -> Value | None:
+    """Sinks through an operation on each row by itself, if the transposition leaves the rows whole."""
+    if node.kind not in _BY_ROWS or not node.source.known_dims or node.types[0].rank != node.source.rank:
+        return None
+    dense, flattening = node.kind == "FULLY_CONNECTED", node.source.made_by("RESHAPE")
+    if not dense and node.operands[1].type.rank != 1:
+        return None
+    rows = flattening.source if flattening else node.source
+    order, depth = _order(rows), node.operands[1].dims[-1]
+    if not order or order[-1] != len(order) - 1 or not rows.dims[-1] == node.source.dims[-1] == depth:
+        return None
+    changes = {"keep_dims": True} if dense else {}
+    result = transposed(node.redone(transposed(rows, inverse(order)), **changes), order)
+    return try_reshaped(result, (*node.source.dims[:-1], result.dims[-1]))
 
 
 def _reordered(node: Node, order: Order) -> dict[str, Any]:

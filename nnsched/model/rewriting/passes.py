@@ -11,12 +11,14 @@ from nnsched.model.rewriting.replay import Rule, rewritten
 
 _RECOGNITION = (
     folding.neutral,
+    folding.real_weights,
     folding.foregone_selection,
     formulas.gated_activation,
     formulas.softmax,
     formulas.layer_normalization,
     attention,
 )
+_SINKING = (layout.past_source, layout.past_reshape, layout.into_product)
 _FOLDING = (folding.affine, folding.activation, folding.padding, layout.as_reshape)
 
 
@@ -25,8 +27,9 @@ def tidied(graph: Graph, allowance: Allowance) -> Graph:
     feeding = cache(layout.feeding_transpositions)
 
     def sinking(graph: Graph, operation: Operation) -> Sequence[Rule]:
-        past_operands = partial(layout.past_operands, at_a_cost=operation in feeding(graph))
-        return past_operands, layout.past_source, layout.past_reshape, layout.into_product
+        if operation in feeding(graph):
+            return partial(layout.past_operands, at_a_cost=True), *_SINKING, layout.past_rows
+        return layout.past_operands, *_SINKING
 
     graph = rewritten(graph, lambda *_: _RECOGNITION, allowance)
     graph = rewritten(graph, sinking, allowance)

@@ -9,7 +9,17 @@ from typing import Any
 
 from nnsched.core.errors import require
 from nnsched.graph.limits import MAX_RANK
-from nnsched.model.rewriting.extents import Dim, Dims, broadcast, exact_quotient, product, total, unknown
+from nnsched.model.rewriting.extents import (
+    Dim,
+    Dims,
+    Unknown,
+    at_most,
+    broadcast,
+    exact_quotient,
+    product,
+    total,
+    unknown,
+)
 from nnsched.model.rewriting.values import Items, Node, Value
 from nnsched.ops.families import arithmetic, comparison, unary
 from nnsched.ops.numeric import normalized_axis
@@ -137,6 +147,8 @@ def _strided_slice(node: Node) -> Dims | None:
             dims.append(_dim(None))
         elif isinstance(dim, int) and all(isinstance(each, int | None) for each in bounds):
             dims.append(len(range(dim)[slice(*bounds)]))
+        elif isinstance(dim, int) and isinstance(stop, Unknown) and start in ("edge", 0) and stride == 1:
+            dims.append(at_most(stop, dim))
         else:
             to_the_end = stop in ("edge", dim) or (isinstance(stop, int) and stop >= 2**31 - 1)
             whole = start in ("edge", 0) and to_the_end and stride == 1

@@ -88,7 +88,6 @@ _ELEMENTARY: dict[str, Callable[[Array], Array]] = {
     "EXPM1": np.expm1,
     "LOG1P": np.log1p,
     "ERF": _erf,
-    "SILU": lambda x: x / (1 + np.exp(-x)),
     "SOFTPLUS": lambda x: np.logaddexp(x, 0),
 }
 _ACTIVATION_LEVELS = {F32: L1, F16: L3, QU8: L1, QI8: L4}

@@ -73,8 +73,9 @@ def _resize(op: Operator) -> Value:
     }
     shifts = region or grid is Grid.TF_HALF_PIXEL_FOR_NN
     changed = {axis: each for axis, each in targets.items() if shifts or not _is_kept(x, axis, each)}
-    if not options["antialias"] and (result := _as_image(x, changed, filter_, grid)):
-        return result
+    exact = cast(x, Kind.FLOAT32) if x.kind in (Kind.INT8, Kind.UINT8) else x
+    if not options["antialias"] and (result := _as_image(exact, changed, filter_, grid)):
+        return cast(result, x.kind)
     real = x if filter_ < Filter.LINEAR or x.kind.is_float else cast(x, Kind.FLOAT32)
     for at, (axis, target) in enumerate(targets.items()):
         if region:
