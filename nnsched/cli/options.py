@@ -14,6 +14,7 @@ from nnsched.cli import terminal
 from nnsched.core.errors import BadDataError, concerning, require
 from nnsched.core.policy import ExecutionPreference
 from nnsched.devices import Device, SimulatedDevice, device_named
+from nnsched.devices.hosting.device import HostedDevice
 from nnsched.graph.graph import Graph
 from nnsched.model.load import load
 from nnsched.model.model import Model
@@ -23,7 +24,9 @@ from nnsched.runtime.net import Net
 from nnsched.runtime.runtime import Runtime
 from nnsched.runtime.trace import Trace
 
-DEVICE_HELP = "cpu, reference, a stock profile such as hidl-1.2, a profile's file, or MODULE:CLASS."
+DEVICE_HELP = (
+    "A name that `nnsched devices` lists, a profile's file, or MODULE:CLASS. Add @process or @ray to host it."
+)
 
 
 class Placement(StrEnum):
@@ -70,7 +73,7 @@ device_from = device_named
 
 
 def is_simulated(device: Device) -> bool:
-    return isinstance(device, SimulatedDevice)
+    return isinstance(device, SimulatedDevice) or (isinstance(device, HostedDevice) and device.simulated)
 
 
 def label(device: Device) -> str:

@@ -21,8 +21,13 @@ def device_named(name: str, *, threads: int | None = None) -> Device:
     """A new device. `threads` is for the CPU.
 
     The name is a built-in device's, a stock profile's or a plug-in's, a profile's path, or MODULE:CLASS.
+    After any of those, "@process" or "@ray" has it hosted.
     """
     require(isinstance(name, str), f"a device's name must be text, not {name!r}")
+    if (hosted := re.fullmatch(r"(.+)@(process|ray)", name)) and not Path(name).is_file():
+        from nnsched.devices import ProcessDevice, RayDevice  # Their drivers come here in turn.
+
+        return (ProcessDevice if hosted[2] == "process" else RayDevice)(hosted[1], threads=threads)
     if name == "cpu":
         return CpuDevice(threads=threads)
     if name == "reference":

@@ -1,0 +1,122 @@
+"""Messages and descriptors between two processes. Bulk goes beside a message, in shared memory."""
+
+import mmap
+import os
+import pickle
+import socket
+import threading
+from array import array
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from nnsched.graph.types import Array
+from nnsched.memory.pools import ConstantPoolBuilder
+
+_PACKET_BYTES = 1 << 14
+_MOST_DESCRIPTORS = 3
+_BULK = b"bulk"
+
+_Packet = tuple[bytes, list[int]]
+
+
+class Channel:
+    """Any thread may send, and one receives."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._lock = threading.Lock()
+        self._overflow: deque[_Packet] = deque()
+
+    def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
+        """Never blocks, and closes the descriptors. What the other end is too dead to get is dropped."""
+        owned, buffers = list(descriptors), list[pickle.PickleBuffer]()
+        try:
+            data = pickle.dumps(message, 5, buffer_callback=buffers.append)
+            if buffers or len(data) > _PACKET_BYTES:
+                owned.append(_in_bulk([data, *(each.raw() for each in buffers)]))
+                data = _BULK
+        except BaseException:
+            _close_all(owned)
+            raise
+        with self._lock:
+            if self._overflow or not self._transmit((data, owned), socket.MSG_DONTWAIT):
+                self._overflow.append((data, owned))
+                if len(self._overflow) == 1:
+                    threading.Thread(target=self._flush, name="nnsched overflow", daemon=True).start()
+
+    def _transmit(self, packet: _Packet, flags: int) -> bool:
+        data, descriptors = packet
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))] if descriptors else []
+        try:
+            self._socket.sendmsg([data], rights, flags | socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return False
+        except OSError:
+            self.shut()  # A conversation with a gap in it is over.
+        _close_all(descriptors)
+        return True
+
+    def _flush(self) -> None:
+        while True:
+            self._transmit(self._overflow[0], 0)
+            with self._lock:
+                self._overflow.popleft()
+                if not self._overflow:
+                    return
+
+    def receive(self) -> tuple[Any, list[int]]:
+        """The descriptors are the caller's to close. Raises `EOFError` once the other end has gone."""
+        room = socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS)
+        try:
+            data, rights, flags, _ = self._socket.recvmsg(_PACKET_BYTES, room, socket.MSG_CMSG_CLOEXEC)
+        except ConnectionError:
+            raise EOFError from None
+        descriptors = array("i", rights[0][2]).tolist() if rights else []
+        if not data:
+            raise EOFError
+        if flags & socket.MSG_CTRUNC:
+            _close_all(descriptors)
+            raise OSError("too many files are open")
+        if data != _BULK:
+            return pickle.loads(data), descriptors
+        pool = mapped(descriptors.pop())
+        (count,) = pool[:8].view(np.int64)
+        spans = pool[8 : 8 + 16 * count].view(np.int64).reshape(count, 2).tolist()
+        first, *buffers = (pool[start : start + length] for start, length in spans)
+        return pickle.loads(first.data, buffers=buffers), descriptors
+
+    def shut(self, how: int = socket.SHUT_RDWR) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(how)
+
+    def close(self) -> None:
+        self.shut()
+        with self._lock:
+            self._socket.close()
+
+
+def mapped(descriptor: int) -> Array:
+    """The whole file, as bytes. It closes the descriptor."""
+    try:
+        return np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+    finally:
+        os.close(descriptor)
+
+
+def _in_bulk(parts: Sequence[bytes | memoryview]) -> int:
+    """A pool that starts with the number of parts, and the offset and length of each."""
+    pool, header = ConstantPoolBuilder(), np.full(1 + 2 * len(parts), len(parts), np.int64)
+    pool.append(header)
+    for span, part in zip(header[1:].reshape(-1, 2), parts, strict=True):
+        span[:] = pool.append(np.frombuffer(part, np.uint8)).offset if part else 0, len(part)
+    with pool.finish() as memory:
+        return os.dup(memory.fileno())
+
+
+def _close_all(descriptors: Sequence[int]) -> None:
+    for each in descriptors:
+        os.close(each)

@@ -1,0 +1,95 @@
+"""The program of a driver's process. It serves the application on the socket that it inherits."""
+
+import ctypes
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from nnsched.core.errors import as_error
+from nnsched.core.fence import Fence
+from nnsched.devices.hosting.channel import Channel, mapped
+from nnsched.devices.hosting.driver import Driver
+from nnsched.devices.hosting.messages import Failure, Place, Terms, failure_from
+from nnsched.devices.interface import Slot
+from nnsched.graph.types import Array
+
+_PR_SET_PDEATHSIG = 1
+
+
+class _Server:
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._driver = channel, Driver()
+        self._pools: dict[int, Array] = {}
+
+    def serve(self) -> None:
+        while True:
+            try:
+                (method, *arguments), descriptors = self._channel.receive()
+            except EOFError:
+                self._driver.close()
+                return
+            if method == "run":
+                self._run(descriptors, *arguments)
+            elif method == "forget":
+                del self._pools[arguments[0]]
+            elif method == "start":  # Some libraries can be imported only on the main thread.
+                self._call(method, *arguments)
+            elif method in ("supports", "prepare"):
+                threading.Thread(target=self._call, args=(method, *arguments), daemon=True).start()
+            else:
+                getattr(self._driver, method)(*arguments)
+            del arguments  # They may hold weights.
+
+    def _call(self, method: str, number: int, data: bytes, arrays: Sequence[Array]) -> None:
+        self._reply(number, *self._driver.call(method, data, arrays))
+
+    def _run(
+        self,
+        descriptors: list[int],
+        number: int,
+        terms: Terms,
+        pool: int,
+        inputs: Sequence[Place | None],
+        outputs: Sequence[Place | None],
+    ) -> None:
+        """The descriptors are that of the pool, if it is new, and that of any fence to wait for."""
+        if pool not in self._pools:
+            self._pools[pool] = mapped(descriptors.pop(0))
+        wait_for = [Fence.from_fd(each) for each in descriptors]
+        for each in descriptors:
+            os.close(each)
+        memory = self._pools[pool]
+        slots = [
+            Slot() if at is None else Slot(np.ndarray(at[0], at[1], memory, at[2]), at[3])
+            for at in (*inputs, *outputs)
+        ]
+        count = len(inputs)
+        self._driver.run(number, terms, slots[:count], slots[count:], wait_for, partial(self._reply, number))
+
+    def _reply(self, number: int, failure: Failure | None, value: object) -> None:
+        try:
+            self._channel.send((number, failure, value))
+        except Exception as unsent:
+            self._channel.send((number, failure_from(as_error(unsent)), None))
+
+
+def main() -> None:
+    descriptor, application = map(int, sys.argv[1:])
+    ctypes.CDLL(None).prctl(
+        _PR_SET_PDEATHSIG, signal.SIGKILL
+    )  # A driver that hangs would miss an end of file.
+    if os.getppid() == application:
+        os.set_inheritable(descriptor, False)
+        _Server(Channel(socket.socket(fileno=descriptor))).serve()
+    sys.stdout.flush()
+    os._exit(0)  # Threads that hang must not keep it.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""The application's connection to one driver, whatever carries it."""
+
+import itertools
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nnsched.core.errors import BadDataError, Error, ResultCode
+from nnsched.core.fence import Fence
+from nnsched.devices.hosting.messages import Failure, Terms, error_from, pack
+from nnsched.devices.interface import Request
+from nnsched.graph.types import Array
+from nnsched.memory.preference import MemoryPreference
+
+CLOSING_SECONDS = 2.0
+_LEAST_PATIENCE_TO_START = 60.0
+
+
+class LostError(Error):
+    """The driver has gone, as opposed to any error that it reports."""
+
+    code = ResultCode.DEAD_OBJECT
+
+
+class Answer(Fence):
+    """Signals when the driver has answered, or is lost."""
+
+    value: Any = None
+    stopped: float | None = None
+    """When the driver was told to stop."""
+    pooled: Sequence[Array | None] = ()
+    """A run's outputs in shared memory. They last as long as the callbacks that were added before sending."""
+
+    def __init__(self, method: str) -> None:
+        super().__init__()
+        self.method, self.number = method, 0
+        self.ready: float | None = time.monotonic()
+        """Since when the driver has had all that it needs. None while it waits for a fence."""
+
+
+class Link(ABC):
+    takes_fences = False
+
+    def __init__(self) -> None:
+        self.lost = Fence()
+        """Fails, with the reason, before the answers that were pending do."""
+        self._lock, self._numbers = threading.Lock(), itertools.count(1)
+        self._pending: dict[int, Answer] = {}
+        self._progress: dict[str, float] = {}
+
+    @abstractmethod
+    def send_call(self, answer: Answer, data: bytes, arrays: Sequence[Array]) -> None: ...
+
+    @abstractmethod
+    def send_run(
+        self, answer: Answer, terms: Terms, request: Request, preference: MemoryPreference, gate: Fence | None
+    ) -> Callable[[], None] | None:
+        """Copies the inputs, and never blocks. With a gate, it returns the function that copies them."""
+
+    @abstractmethod
+    def tell(self, method: str, *arguments: int) -> None:
+        """Calls a quick method of the driver, without waiting."""
+
+    @abstractmethod
+    def kill(self) -> None:
+        """Ends the driver, without waiting."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Gives the driver a moment to close its device, ends it, and waits for that."""
+
+    def call(self, method: str, *arguments: object) -> Answer:
+        try:
+            data, arrays = pack(arguments)
+        except Exception as failure:
+            raise BadDataError(f"it cannot be sent to another process: {failure}") from failure
+        if self.expect(answer := Answer(method)):
+            try:
+                self.send_call(answer, data, arrays)
+            except BaseException:
+                self.withdraw(answer)
+                raise
+        return answer
+
+    def expect(self, answer: Answer) -> bool:
+        """Numbers the answer, or fails it if the driver is lost."""
+        with self._lock:
+            if not self.lost.done():
+                answer.number = next(self._numbers)
+                self._pending[answer.number] = answer
+                return True
+        answer.settle(self.lost.error)
+        return False
+
+    def withdraw(self, answer: Answer) -> None:
+        with self._lock:
+            self._pending.pop(answer.number, None)
+
+    def answered(self, number: int, failure: Failure | None, value: object) -> None:
+        with self._lock:
+            answer = self._pending.pop(number, None)
+        if answer:
+            if failure is None or answer.method != "run":  # Even a hung device may drop what it never began.
+                self._progress[answer.method] = time.monotonic()
+            answer.value = value
+            answer.settle(None if failure is None else error_from(failure))
+
+    def lose(self, reason: str) -> None:
+        self.lost.settle(LostError(f"its driver {reason}"))
+        with self._lock:
+            pending, self._pending = self._pending, {}
+        for answer in pending.values():
+            answer.settle(self.lost.error)
+
+    def sweep(self, timeout: float) -> None:
+        """Kills a driver that has finished nothing of some kind for that long, or is deaf to a stop."""
+        with self._lock:
+            pending = list(self._pending.values())
+        for answer in pending:
+            since = answer.ready and max(answer.ready, self._progress.get(answer.method, 0))
+            starting = answer.method == "start"
+            limit = max(timeout, _LEAST_PATIENCE_TO_START) if starting else timeout
+            if any(each and time.monotonic() - each > limit for each in (since, answer.stopped)):
+                self.kill()
+                fault = "did not start within" if starting else "hung for more than"
+                self.lose(f"{fault} {limit:g} s, and was killed")
+                return
