@@ -30,6 +30,7 @@ class Channel:
         self._socket = connection
         self._lock = threading.Lock()
         self._overflow: deque[_Packet] = deque()
+        self._flusher: threading.Thread | None = None
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         """Never blocks, and closes the descriptors. What the other end is too dead to get is dropped."""
@@ -46,7 +47,8 @@ class Channel:
             if self._overflow or not self._transmit((data, owned), socket.MSG_DONTWAIT):
                 self._overflow.append((data, owned))
                 if len(self._overflow) == 1:
-                    threading.Thread(target=self._flush, name="nnsched overflow", daemon=True).start()
+                    self._flusher = threading.Thread(target=self._flush, name="nnsched overflow", daemon=True)
+                    self._flusher.start()
 
     def _transmit(self, packet: _Packet, flags: int) -> bool:
         data, descriptors = packet
@@ -95,6 +97,8 @@ class Channel:
 
     def close(self) -> None:
         self.shut()
+        if self._flusher:
+            self._flusher.join()
         with self._lock:
             self._socket.close()
 
