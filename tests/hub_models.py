@@ -1,28 +1,36 @@
 """Real models from Hugging Face as .onnx files, for tests and benchmarks. They stay in its cache."""
 
+import os
 import warnings
 from pathlib import Path
-
-from huggingface_hub import cached_assets_path, hf_hub_download
 
 
 def minilm(name="onnx/model.onnx"):
     """Or "onnx/model_quantized.onnx", or "tokenizer.json"."""
+    from huggingface_hub import hf_hub_download
+
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", name))
 
 
-def resnet18():
-    """timm/resnet18.a1_in1k with any batch size. The first call needs torch and safetensors to export it."""
-    path = cached_assets_path("nnsched", "timm--resnet18.a1_in1k") / "resnet18.onnx"
+def resnet18(*, folded=True):
+    """timm/resnet18.a1_in1k with any batch size. The first call needs torch and safetensors to export it.
+
+    Unless it is `folded`, the file keeps each batch normalisation apart from its convolution.
+    """
+    from huggingface_hub import cached_assets_path
+
+    name = "resnet18.onnx" if folded else "resnet18_unfolded.onnx"
+    path = cached_assets_path("nnsched", "timm--resnet18.a1_in1k") / name
     if not path.exists():
-        unfinished = path.with_suffix(".part")
-        _export_resnet18(unfinished)
+        unfinished = path.with_suffix(f".{os.getpid()}.part")
+        _export_resnet18(unfinished, folded)
         unfinished.replace(path)
     return path
 
 
-def _export_resnet18(path):
+def _export_resnet18(path, folded):
     import torch
+    from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
     from torch import nn
 
@@ -50,9 +58,7 @@ def _export_resnet18(path):
         net.add_module(name, layer)
     net.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
     names = {"input_names": ["image"], "output_names": ["scores"]}
-    batch = {"image": {0: "batch"}, "scores": {0: "batch"}}
+    options = {"dynamic_axes": {"image": {0: "batch"}, "scores": {0: "batch"}}, "do_constant_folding": folded}
     # The older exporter is deprecated, but needs no other package.
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            net.eval(), torch.zeros(1, 3, 224, 224), path, dynamo=False, dynamic_axes=batch, **names
-        )
+        torch.onnx.export(net.eval(), torch.zeros(1, 3, 224, 224), path, dynamo=False, **names, **options)

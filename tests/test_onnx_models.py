@@ -1,22 +1,26 @@
 """Real .onnx models agree with ONNX Runtime, and load as clean graphs."""
 
+import asyncio
 import functools
 from collections import Counter
 
 import numpy as np
-import onnxruntime
+import onnx
 import pytest
 
 import nnsched
 from nnsched.devices import CpuDevice
 from nnsched.ops.calls import feature_level
+from nnsched.ops.inference import specialised
 from tests import hub_models
-from tests.data import data_path
+from tests.data import data_path, needs
+from tests.onnx_files import assert_close, kinds_in, noise, session_of
 
 FROM_THE_HUB = {
     "minilm": hub_models.minilm,
     "minilm_quantized": lambda: hub_models.minilm("onnx/model_quantized.onnx"),
     "resnet18": hub_models.resnet18,
+    "resnet18_unfolded": lambda: hub_models.resnet18(folded=False),
 }
 
 
@@ -24,23 +28,13 @@ def path_of(name):
     if name not in FROM_THE_HUB:
         return data_path("models", f"{name}.onnx")
     data_path("models")  # The bare suite fetches nothing.
-    try:
-        return FROM_THE_HUB[name]()
-    except (ModuleNotFoundError, OSError) as failure:
-        pytest.skip(f"cannot fetch or export {name}: {failure}")
+    needs("huggingface_hub", "safetensors", "torch")
+    return FROM_THE_HUB[name]()
 
 
 @functools.cache
 def model_of(name):
     return nnsched.load(path_of(name))
-
-
-def kinds_in(graph):
-    return Counter(operation.kind for operation in graph.operations)
-
-
-def noise(*shape):
-    return np.random.default_rng(shape).uniform(-1, 1, shape).astype(np.float32)
 
 
 def sentences(batch, length):
@@ -58,9 +52,7 @@ def speech(batch, samples, rate):
 
 
 def results_of_both(name, feeds):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    session = onnxruntime.InferenceSession(path_of(name), options)
+    session = session_of(path_of(name))
     with nnsched.Runtime([CpuDevice(threads=2)]) as runtime:
         net = runtime.compile_sync(model_of(name))
         assert [each.name for each in net.inputs] == [each.name for each in session.get_inputs()]
@@ -75,6 +67,7 @@ FEEDS = {
     "ultraface_rfb_320": lambda: [[noise(1, 3, 240, 320)]],
     "silero_vad": lambda: [speech(1, 576, 16000), speech(3, 576, 16000), speech(2, 288, 8000)],
     "resnet18": lambda: [[noise(batch, 3, 224, 224)] for batch in (1, 3)],
+    "resnet18_unfolded": lambda: [[noise(batch, 3, 224, 224)] for batch in (1, 2)],
     "minilm": lambda: [sentences(*shape) for shape in [(1, 1), (1, 9), (3, 40), (2, 129)]],
 }
 
@@ -82,8 +75,7 @@ FEEDS = {
 @pytest.mark.parametrize("name", FEEDS)
 def test_a_model_agrees_with_onnx_runtime(name):
     for result, expected in results_of_both(name, FEEDS[name]()):
-        assert result.shape == expected.shape
-        assert np.abs(result - expected).max() <= 2e-4 * np.abs(expected).max()
+        assert_close(result, expected)
 
 
 def test_dynamic_quantisation_gives_nearly_the_same_embeddings():
@@ -100,22 +92,43 @@ def test_an_image_model_is_transposed_once_and_is_all_nnapi(name):
     assert not kinds_in(graph).keys() & {"RELU6", "PAD", "SHAPE"}
 
 
-def test_resnet_is_its_layers_alone():
+@pytest.mark.parametrize(("name", "normalizations"), [("resnet18", 0), ("resnet18_unfolded", 20)])
+def test_resnet_is_its_layers_alone(name, normalizations):
+    assert (
+        sum(node.op_type == "BatchNormalization" for node in onnx.load(path_of(name)).graph.node)
+        == normalizations
+    )
     expected = {"CONV_2D": 20, "ADD": 8, "MAX_POOL_2D": 1, "MEAN": 1, "RESHAPE": 1, "FULLY_CONNECTED": 1}
-    assert kinds_in(model_of("resnet18").graph) == {"TRANSPOSE": 1, **expected}
+    assert kinds_in(model_of(name).graph) == {"TRANSPOSE": 1, **expected}
 
 
-@pytest.mark.parametrize("name", ["minilm", "minilm_quantized"])
-def test_a_transformer_layer_is_twelve_operations(name):
+@pytest.mark.parametrize(
+    ("name", "weights", "extra"),
+    [("minilm", "float32", {}), ("minilm_quantized", "int8", {"ROUND_TO_8_BITS": 4})],
+)
+def test_a_transformer_layer_is_a_few_fused_operations(name, weights, extra):
     graph = model_of(name).graph
     first = next(at for at, each in enumerate(graph.operations) if each.kind == "LAYER_NORMALIZATION")
-    layer = {"FULLY_CONNECTED": 6, "ATTENTION": 1, "GELU": 1, "ADD": 2, "LAYER_NORMALIZATION": 2}
-    assert Counter(each.kind for each in graph.operations[first + 1 :]) == {
-        kind: 6 * n for kind, n in layer.items()
-    }
-    weights = {
-        graph.tensors[each.inputs[1]].type.dtype.name
-        for each in graph.operations
-        if each.kind == "FULLY_CONNECTED"
-    }
-    assert weights == {"int8" if "quantized" in name else "float32"}
+    layer = {"FULLY_CONNECTED": 6, "ATTENTION": 1, "GELU": 1, "ADD": 2, "LAYER_NORMALIZATION": 2, **extra}
+    found = Counter(each.kind for each in graph.operations[first + 1 :])
+    assert found == {kind: 6 * count for kind, count in layer.items()}
+    dense = [each.inputs[1] for each in graph.operations if each.kind == "FULLY_CONNECTED"]
+    assert {type_.dtype.name for type_ in graph.types(dense)} == {weights}
+
+
+def test_shape_arithmetic_is_gone_once_the_shapes_are_known():
+    graph = model_of("minilm").graph
+    assert "SHAPE" in kinds_in(graph)
+    left = specialised(graph, [(2, 9)] * 3, {})
+    assert not any(each.kind == "SHAPE" or each.parameters for each in left.operations)
+
+
+async def test_concurrent_sentences_are_merged_into_batches():
+    feeds = [[np.roll(each, shift) for each in sentences(1, 8)] for shift in range(6)]
+    async with nnsched.Runtime([CpuDevice(threads=2)]) as runtime:
+        net = await runtime.compile(model_of("minilm"), max_batch=8)
+        alone = [await net.run(*inputs) for inputs in feeds]
+        together = await asyncio.gather(*(net.run(*inputs) for inputs in feeds))
+        assert net.statistics().merged_runs > 1
+    for (result,), (expected,) in zip(together, alone, strict=True):
+        assert_close(result, expected)

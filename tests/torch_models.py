@@ -50,9 +50,17 @@ def decoder():
     return Network(forward, nn.LayerNorm(32), nn.Linear(32, 96), nn.Linear(32, 32))
 
 
-def recurrent(kind):
+def _recurrent(kind):
     layers = kind(32, 16, 2, batch_first=True, bidirectional=True), nn.Linear(32, 5)
     return Network(lambda x, cells, head: head(cells(x)[0]).log_softmax(-1), *layers)
+
+
+def lstm():
+    return _recurrent(nn.LSTM)
+
+
+def gru():
+    return _recurrent(nn.GRU)
 
 
 def _stage(inputs, outputs, activation, **options):

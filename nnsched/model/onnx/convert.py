@@ -66,12 +66,8 @@ def _imported(data: bytes, path: Path | None) -> tuple[Graph, list[str], Symbols
         raise
     _refuse_if_lacking(conversion)
     names = [_name(each.name) for each in file.graph.output]
-    return (
-        scope.draft.finish(inputs, outputs),
-        names,
-        [symbols_of(each.type) for each in given],
-        weights.allowance,
-    )
+    symbols = [symbols_of(each.type) for each in given]
+    return scope.draft.finish(inputs, outputs), names, symbols, weights.allowance
 
 
 def _name(stored: str | bytes) -> str:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from nnsched.model.rewriting.extents import Dim, Unknown
+from nnsched.model.rewriting.extents import Dim, Unknown, exact_quotient
 from nnsched.model.rewriting.formulas import scalar, scaling
 from nnsched.model.rewriting.movement import expanded, reshaped, transposed, with_rank
 from nnsched.model.rewriting.values import Node, Value
@@ -69,6 +69,7 @@ def attention(node: Node) -> Value | None:
     if rank == 3:  # The heads are part of the batch.
         query, key, value = (expanded(each, 1) for each in (query, key, value))
         mask = mask and expanded(with_rank(mask, 3), 1)
+    query, key, value = map(_with_known_heads, (query, key, value))
     if not can_attend(query, key, value) or not math.isfinite(scale):
         return None
     if mask:
@@ -77,6 +78,21 @@ def attention(node: Node) -> Value | None:
             return None
     result = attend(query, key, value, mask, scale, causal=False)
     return result if rank == 4 else reshaped(result, (result.dims[0], *result.dims[2:]))
+
+
+def _with_known_heads(value: Value) -> Value:
+    """For heads that were split off as -1, beside a batch and a length that were read from another tensor.
+
+    Should those turn out to differ from the rows' own, the reshaping is an error, never a wrong result.
+    """
+    if isinstance(value.dims[1], int) or not (split := transposed(value, _HEADS_SECOND).made_by("RESHAPE")):
+        return value
+    (batch, _, length, depth), rows = value.dims, split.source
+    heads = exact_quotient(rows.dims[2], depth) if rows.type.rank == 3 else None
+    if not isinstance(heads, int) or not all(map(value.draft.can_read, (batch, length, depth))):
+        return value
+    shape = value.draft.vector((batch, length, heads, depth))
+    return transposed(rows.apply("RESHAPE", shape=shape), _HEADS_SECOND)
 
 
 def _unguarded(weights: Value) -> Value:

@@ -95,10 +95,16 @@ def past_rows(node: Node) -> Value | None:
         return None
     rows = flattening.source if flattening else node.source
     order, depth = _order(rows), node.operands[1].dims[-1]
-    if not order or order[-1] != len(order) - 1 or not rows.dims[-1] == node.source.dims[-1] == depth:
+    if not order or node.source.dims[-1] != depth:
         return None
-    changes = {"keep_dims": True} if dense else {}
-    result = transposed(node.redone(transposed(rows, inverse(order)), **changes), order)
+    outer = next((at for at in reversed(range(len(order))) if product(rows.dims[at:]) == depth), None)
+    if outer is None or order[outer:] != tuple(range(outer, len(order))):
+        return None
+    stored = transposed(rows, inverse(order))
+    if not (whole := try_reshaped(stored, (*stored.dims[:outer], depth))):
+        return None
+    result = node.redone(whole, keep_dims=True) if dense else node.redone(whole)
+    result = transposed(result, (*order[:outer], outer))
     return try_reshaped(result, (*node.source.dims[:-1], result.dims[-1]))
 
 

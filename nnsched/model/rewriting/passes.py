@@ -19,6 +19,8 @@ _RECOGNITION = (
     attention,
 )
 _SINKING = (layout.past_source, layout.past_reshape, layout.into_product)
+_UNCOVERED = (formulas.layer_normalization, attention, folding.ahead_of_reshape)
+"""Some patterns show only once transpositions have sunk, as a normalisation over channels does."""
 _FOLDING = (folding.affine, folding.activation, folding.padding, layout.as_reshape)
 
 
@@ -33,6 +35,7 @@ def tidied(graph: Graph, allowance: Allowance) -> Graph:
 
     graph = rewritten(graph, lambda *_: _RECOGNITION, allowance)
     graph = rewritten(graph, sinking, allowance)
-    # A normalisation over channels shows only now that they are last.
-    graph = rewritten(graph, lambda *_: (formulas.layer_normalization, folding.ahead_of_reshape), allowance)
+    if sum(operation.kind == "TRANSPOSE" for operation in graph.operations) > 1:
+        graph = rewritten(graph, sinking, allowance)  # Reshapings have merged, and may let more pass.
+    graph = rewritten(graph, lambda *_: _UNCOVERED, allowance)
     return rewritten(graph, lambda *_: _FOLDING, allowance)
