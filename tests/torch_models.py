@@ -29,7 +29,7 @@ def encoder():
 def vision_transformer():
     def forward(image, patches, first, qkv, projection, second, perceptron):
         x = patches(image).flatten(2).transpose(1, 2)
-        x = torch.cat([torch.linspace(-1, 1, 32).expand(x.shape[0], -1, -1), x], 1)
+        x = torch.cat([torch.linspace(-1, 1, 32).expand(x.shape[0], 1, 32), x], 1)
         batch, length, width = x.shape
         q, k, v = qkv(first(x)).reshape(batch, length, 3, 4, width // 4).permute(2, 0, 3, 1, 4).unbind(0)
         weights = (q * 8**-0.5 @ k.transpose(-2, -1)).softmax(-1)

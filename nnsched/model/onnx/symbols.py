@@ -14,7 +14,8 @@ from nnsched.ops.inference import with_shapes
 Symbols = Sequence[Sequence[str]]
 """For each input, the name of each axis."""
 
-_LARGE = 32
+_LARGE, _LARGE_SIDE = 32, 256
+"""The second is for a symbol on axis 2 or later, such as an image's height, which strides shrink."""
 _MAX_VARIED = 4
 
 
@@ -28,10 +29,12 @@ def with_trial_shapes(graph: Graph, symbols: Symbols) -> Graph:
     shapes = [type_.shape for type_ in graph.types(graph.inputs)]
     axes = [list(zip(shape or (), names, strict=True)) for shape, names in zip(shapes, symbols, strict=True)]
     open_ = list(dict.fromkeys(name for each in axes for extent, name in each if extent is None))
+    sides = {name for each in axes for _, name in each[2:]}
 
     def filled(large: Collection[str]) -> Iterator[Shape]:
+        sizes = {name: _LARGE_SIDE if name in sides else _LARGE for name in large}
         for shape, each in zip(shapes, axes, strict=True):
-            yield shape and tuple((_LARGE if name in large else 1) if n is None else n for n, name in each)
+            yield shape and tuple(sizes.get(name, 1) if extent is None else extent for extent, name in each)
 
     choices = [open_, *([name] for name in open_[:_MAX_VARIED]), []] if open_ else []
     accepted = {}

@@ -22,7 +22,7 @@ from nnsched.ops.numeric import (
     same_shape,
     store,
 )
-from nnsched.ops.signature import Call, Form, Signature, Types
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Types
 
 
 def _convert(call: Call, values: Array) -> Array:
@@ -43,9 +43,11 @@ def _cast(call: Call, values: Array) -> Array:
 
 
 def _round_to_8_bits(call: Call, values: Array) -> Array:
-    """To the nearest of 256 even steps that span the whole tensor and zero, as dynamic quantisation does."""
-    low, high = values.min(initial=0), values.max(initial=0)
-    step = (high - low) / 255 or np.float32(1)
+    """Dynamic quantisation: to the nearest of 256 even levels that span zero and the tensor, or each row."""
+    axis = -1 if call["by_row"] and values.ndim else None
+    low, high = values.min(axis, keepdims=True, initial=0), values.max(axis, keepdims=True, initial=0)
+    step = (high - low) / 255
+    step = np.where(step == 0, np.float32(1), step)
     zero = np.rint(-low / step)
     return np.asarray(np.clip(np.rint(values / step), -zero, 255 - zero) * step)
 
@@ -89,6 +91,7 @@ SIGNATURES = (
     Signature(
         name="ROUND_TO_8_BITS",
         inputs="input",
+        attrs={"by_row": Attr(Param.BOOL, False)},
         types=[Types((F32,), (F32,), None)],
         shapes=same_shape,
         reference=_round_to_8_bits,
