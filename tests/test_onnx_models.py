@@ -129,6 +129,6 @@ async def test_concurrent_sentences_are_merged_into_batches():
         net = await runtime.compile(model_of("minilm"), max_batch=8)
         alone = [await net.run(*inputs) for inputs in feeds]
         together = await asyncio.gather(*(net.run(*inputs) for inputs in feeds))
-        assert runtime.statistics().merged_runs > 1
+        assert runtime.statistics().models["model.onnx"].merged_runs > 1
     for (result,), (expected,) in zip(together, alone, strict=True):
         assert_close(result, expected)

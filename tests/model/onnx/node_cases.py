@@ -1,5 +1,6 @@
 """The onnx package's own node cases, and what becomes of each."""
 
+import copy
 import functools
 import warnings
 
@@ -29,16 +30,48 @@ def on_reference(model, inputs):
     return run_graph(model.graph, inputs)
 
 
-def refusal(case, run=on_reference):
-    """What the case needs that nnsched lacks, or None once it has run and given the right answer."""
+def as_written(case):
+    ((inputs, _),) = case.data_sets
+    return case.model, inputs
+
+
+def with_constants(case):
+    """As exporters write it: the first input has open extents, and the others are constants."""
+    model, inputs = copy.deepcopy(case.model), as_written(case)[1]
+    for declared, value in zip(model.graph.input[1:], inputs[1:], strict=True):
+        if declared.type.HasField("tensor_type"):
+            model.graph.initializer.append(numpy_helper.from_array(_array(value), declared.name))
+    for declared in model.graph.input[:1]:
+        for axis, dim in enumerate(declared.type.tensor_type.shape.dim):
+            dim.dim_param = f"extent_{axis}"
+    return model, inputs[:1]
+
+
+def needs_of(case, form=as_written, run=on_reference):
+    """What the case needs that nnsched lacks: nothing, once it has run and given the right answer."""
+    ((_, expected),), (file, inputs) = case.data_sets, form(case)
     try:
-        model = nnsched.load(case.model.SerializeToString())
+        model = nnsched.load(file.SerializeToString())
     except nnsched.BadDataError as error:
         if REFUSAL not in str(error):
             raise
-        return str(error).partition(REFUSAL)[2]
-    for inputs, expected in case.data_sets:
-        for result, wanted in zip(run(model, list(map(_array, inputs))), map(_array, expected), strict=True):
-            assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)
-            np.testing.assert_allclose(result, wanted, rtol=case.rtol, atol=case.atol)
-    return None
+        return [each.partition(" (first in")[0] for each in str(error).partition(REFUSAL)[2].split("; ")]
+    for result, wanted in zip(run(model, list(map(_array, inputs))), map(_array, expected), strict=True):
+        assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)
+        np.testing.assert_allclose(result, wanted, rtol=case.rtol, atol=case.atol)
+    return []
+
+
+@functools.cache
+def outcomes(form=as_written, run=on_reference):
+    """The needs of each case, by name. Raises if any is neither right nor refused."""
+    needs, failures = {}, []
+    for case in node_cases():
+        try:
+            needs[case.name] = needs_of(case, form, run)
+        except Exception as failure:
+            failure.add_note(case.name)
+            failures.append(failure)
+    if failures:
+        raise ExceptionGroup("some node cases went wrong", failures)
+    return needs
