@@ -10,6 +10,7 @@ from nnsched.core.errors import BadDataError, require
 from nnsched.graph.types import Kind
 from nnsched.model.onnx.errors import UnsupportedError, printable, support
 from nnsched.model.onnx.scope import Scope
+from nnsched.model.onnx.tensors import WIDENED, kind_of
 from nnsched.model.rewriting.values import Value
 
 _WITHOUT_EFFECT = {
@@ -72,7 +73,12 @@ class Operator:
 
     def optional(self, position: int) -> Value | None:
         names = self.node.input
-        return self.scope.read(names[position]) if position < len(names) and names[position] else None
+        if position >= len(names) or not names[position]:
+            return None
+        stored = self.scope.stored(names[position])
+        if stored and stored.data_type in WIDENED and self.schema.name not in ("Cast", "DequantizeLinear"):
+            kind_of(stored.data_type)  # It is refused, since any other result would depend on the width.
+        return self.scope.read(names[position])
 
     def input(self, position: int = 0) -> Value:
         value = self.optional(position)

@@ -26,7 +26,7 @@ KINDS: dict[int, Kind] = {
     TensorProto.UINT32: Kind.UINT32,
 }
 CODES = {kind: code for code, kind in KINDS.items()}
-_WIDENED: dict[int, Kind] = {TensorProto.INT4: Kind.INT8, TensorProto.UINT4: Kind.UINT8}
+WIDENED: dict[int, Kind] = {TensorProto.INT4: Kind.INT8, TensorProto.UINT4: Kind.UINT8}
 """Constants of these types load as the next wider."""
 
 
@@ -38,7 +38,7 @@ def kind_of(code: int) -> Kind:
 
 
 def constant_kind(code: int) -> Kind:
-    return _WIDENED.get(code) or kind_of(code)
+    return WIDENED.get(code) or kind_of(code)
 
 
 def declared_type(type_: TypeProto) -> TensorType:
@@ -72,7 +72,7 @@ class Weights:
         )
         if tensor.data_location != TensorProto.EXTERNAL:
             array = _embedded(tensor)
-        elif tensor.data_type in _WIDENED:
+        elif tensor.data_type in WIDENED:
             packed = self._external(tensor, -(-math.prod(shape) // 2)).tobytes()
             array = _embedded(TensorProto(dims=shape, data_type=tensor.data_type, raw_data=packed))
         else:

@@ -45,6 +45,11 @@ def product(dims: Iterable[Dim]) -> Dim:
     return _monomial(factor, powers)
 
 
+def factors(dim: Unknown) -> Dims:
+    """Its whole factor, and each symbol as often as it occurs."""
+    return dim.factor, *(Unknown(1, frozenset([(symbol, 1)])) for symbol in _powers(dim).elements())
+
+
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     """None unless it leaves no remainder, whatever the symbols stand for."""
     above, below = (dim if isinstance(dim, int) else dim.factor for dim in (dividend, divisor))

@@ -1,11 +1,12 @@
 """Moves elements about with the fewest and plainest operations: those that undo each other vanish."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 from nnsched.core.errors import require
 from nnsched.graph.types import Kind
-from nnsched.model.rewriting.extents import Dim, Dims, Unknown, product
+from nnsched.model.rewriting.extents import Dim, Dims, Unknown, factors, product
 from nnsched.model.rewriting.shapes import listed, reshaped_dims
 from nnsched.model.rewriting.values import Value
 from nnsched.ops.numeric import normalized_axis
@@ -36,15 +37,19 @@ def moved_axis(value: Value, source: int, target: int) -> Value:
 
 
 def reshaped(value: Value, dims: Sequence[Dim]) -> Value:
-    result = try_reshaped(value, tuple(dims))
-    if result is None:
-        value.draft.offer_extents(value)
-        missing = [dim for dim in dims if not value.draft.can_read(dim)]
-        require(len(missing) <= 1, "too many of its extents are unknown")
-        result = value.apply(
-            "RESHAPE", shape=value.draft.vector([-1 if dim in missing else dim for dim in dims])
+    if result := try_reshaped(value, tuple(dims)):
+        return result
+    draft = value.draft
+    draft.offer_extents(value)
+    if sum(not draft.can_read(dim) for dim in dims) <= 1:
+        return value.apply(
+            "RESHAPE", shape=draft.vector([dim if draft.can_read(dim) else -1 for dim in dims])
         )
-    return result
+    parts = [factors(dim) if isinstance(dim, Unknown) and not draft.can_read(dim) else (dim,) for dim in dims]
+    readable = [each if all(map(draft.can_read, each)) else (-1,) for each in parts]
+    require(readable.count((-1,)) <= 1, "too many of its extents are unknown")
+    extents = [reduce(Value.__mul__, (draft.vector([dim]) for dim in each)) for each in readable]
+    return value.apply("RESHAPE", shape=joined(extents, 0))
 
 
 def try_reshaped(value: Value, dims: Dims) -> Value | None:

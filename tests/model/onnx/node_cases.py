@@ -62,11 +62,10 @@ def needs_of(case, form=as_written, run=on_reference):
     return []
 
 
-@functools.cache
-def outcomes(form=as_written, run=on_reference):
+def outcomes(cases, form=as_written, run=on_reference):
     """The needs of each case, by name. Raises if any is neither right nor refused."""
     needs, failures = {}, []
-    for case in node_cases():
+    for case in cases:
         try:
             needs[case.name] = needs_of(case, form, run)
         except Exception as failure:

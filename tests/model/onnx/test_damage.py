@@ -76,7 +76,7 @@ def load_and_run(data):
     graph = nnsched.load(data).graph
     types = graph.types(graph.inputs)
     if all(type_.is_static and type_.size < 10_000 for type_ in types):
-        return run_graph(graph, [np.ones(type_.extents, type_.dtype) for type_ in types])
+        return run_graph(graph, [np.ones(type_.extents, type_.dtype) for type_ in types], loop_timeout=0.05)
     return None
 
 

@@ -171,6 +171,6 @@ CONVERTERS: dict[str, Converter] = {
     "Mish": lambda op: op.input() * op.input().apply("SOFTPLUS").apply("TANH"),
     "Cast": lambda op: _cast(op, kind_of(op["to"])),
     "CastLike": lambda op: _cast(op, op.input(1).kind),
-    "Identity": Operator.input,
+    "Identity": lambda op: op.input(),
     "Dropout": _dropout,
 }

@@ -24,8 +24,7 @@ def _rounded(x: Value, scale: Value, zero: Value | None, kind: Kind, axis: int =
 
 def _quantize(op: Operator) -> Value:
     zero = op.optional(2)
-    stored = zero and op.scope.stored(op.node.input[2])  # A 4-bit zero point has been widened.
-    stated = op["output_dtype"] or (stored and stored.data_type)
+    stated = op["output_dtype"]
     kind = kind_of(stated) if stated else zero.kind if zero else Kind.UINT8
     return _rounded(op.input(), op.input(1), zero, kind, op["axis"] or 0, op["block_size"] or 0)
 
