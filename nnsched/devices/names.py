@@ -41,7 +41,9 @@ def device_named(name: str, *, threads: int | None = None) -> Device:
         if "" not in sys.path:
             sys.path.append("")  # The author's module is usually in the current folder.
         return made_by(lambda: pkgutil.resolve_name(name)(), f"device {name}")
-    return SimulatedDevice(name)
+    if Path(name).suffix == ".toml" or Path(name).name != name:
+        return SimulatedDevice(name)  # It says why the file cannot be read.
+    raise BadDataError(f"no device or file is called {name!r}; the devices are {', '.join(device_names())}")
 
 
 def device_names() -> list[str]:

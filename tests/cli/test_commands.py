@@ -115,7 +115,7 @@ def test_the_manuals_device_passes_the_check_and_a_broken_one_fails(cli, monkeyp
         ("explain sub.tflite --html no/plan.html", "no/plan.html: cannot write it"),
         ("run sub.tflite a.npy b.npy --trace no/t.json", "no/t.json: cannot write it"),
         ("verify sub.tflite -d hidl-1.0", "nothing was verified"),
-        ("check gpu", "stock profiles are hidl-1.0"),
+        ("check gpu", "the devices are cpu, .*hidl-1.0"),
         ("check nowhere:Device", "No module named 'nowhere'"),
     ],
 )

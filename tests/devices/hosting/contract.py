@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 from functools import partial
 from pathlib import Path
@@ -50,6 +51,11 @@ def stage(shared):
     (folder / "journal").write_text("")
     yield runtime, (journal := Journal(folder))
     journal.let_go()
+
+
+def run_the_manual(*, blocks):
+    page = Path(__file__).parents[3] / "docs" / "hosting.md"
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)[:blocks]), {})
 
 
 def held(net, journal):

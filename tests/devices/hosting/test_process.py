@@ -11,6 +11,7 @@ import nnsched
 from nnsched import Fence
 from nnsched.devices import ProcessDevice, ReferenceDevice
 from tests.devices.hosting.contract import *  # noqa: F403
+from tests.devices.hosting.contract import run_the_manual
 from tests.devices.hosting.puppet import Puppet, is_gone, until
 from tests.fakes import PATIENCE, floats, plus_one
 from tests.leaks import leaking_nothing
@@ -62,6 +63,10 @@ def test_a_device_can_be_opened_again_and_one_never_opened_ends_with_its_object(
             assert runtime.compile_sync(plus_one(), devices=["npu"]).run_sync(floats(1, 2, 3))[0][0] == 2
     ProcessDevice(partial(Puppet, journal.folder))
     assert len(journal.events("open")) == 3
+
+
+def test_the_code_on_the_page_runs():
+    run_the_manual(blocks=1)  # The rest needs Ray.
 
 
 SCRIPT = """
