@@ -8,6 +8,7 @@ import numpy as np
 from nnsched import Error, Fence, ModelBuilder
 from nnsched.core.levels import FeatureLevel
 from nnsched.devices.blocking import BlockingDevice, BlockingStep
+from nnsched.devices.buffer import DeviceBuffer
 from nnsched.devices.interface import Costs, Performance
 from nnsched.graph.types import Kind
 from nnsched.ops.reference import run_graph
@@ -74,17 +75,69 @@ class FakeStep(BlockingStep):
     def execute(self, request):
         device = self.device
         device.executed.append(request)
+        free = device.go.is_set()  # A test may clear it for the next run as soon as it sees `entered`.
         device.entered.settle(None)
-        if not device.go.wait(PATIENCE):
+        if not free and not device.go.wait(PATIENCE):
             raise Error("the test never let the device go on")
         device.fail_if("run")
-        inputs = [slot.array for slot in request.inputs]
+        inputs = [own.array if (own := slot.on(device)) else slot.array for slot in request.inputs]
         results = run_graph(self.graph, inputs, loop_timeout=request.loop_timeout)
         for slot, result in zip(request.outputs, results, strict=True):
             slot.fill(result)
 
     def close(self):
         self.closed = True
+
+
+class FakeBuffer(DeviceBuffer):
+    """It lends itself as host memory, though by the kind of device that it claims, it is not."""
+
+    def __init__(self, device, array):
+        super().__init__(device, array.dtype, array.shape)
+        self.array = array
+
+    def read(self, into):
+        self.device.reads.append(threading.current_thread())
+        into[...] = self.array
+
+    def write(self, array):
+        self.array[...] = array
+
+    def overlaps(self, other):
+        return np.may_share_memory(self.array, other.array)
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+
+class Foreign:
+    """Another library's tensor on a GPU."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+
+class KeepingDevice(FakeDevice):
+    """Has memory of its own. `reads` has the thread of each copy to the host."""
+
+    keeps_tensors = True
+
+    def __init__(self, name="gpu", level=FeatureLevel.AIDL_4, **options):
+        super().__init__(name, level, **{"figure": 0.1, **options})
+        self.reads = []
+
+    def allocate(self, type_):
+        self.fail_if("allocate")
+        return FakeBuffer(self, np.full(type_.extents, 77, type_.dtype))
+
+    def adopt(self, tensor):
+        return FakeBuffer(self, tensor.array)
 
 
 async def settle():

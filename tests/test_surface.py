@@ -6,9 +6,10 @@ import nnsched
 
 def test_exports():
     assert sorted(nnsched.__all__) == [
-        *("BadDataError", "BadStateError", "Burst", "CancelledError", "DeadlineError", "Error", "Execution"),
-        *("ExecutionPreference", "Fence", "MemoryPreference", "Model", "ModelBuilder", "Net", "Priority"),
-        *("Result", "ResultCode", "Runtime", "TensorInfo", "Trace", "load"),
+        *("BadDataError", "BadStateError", "Binding", "Burst", "CancelledError", "DeadlineError", "Error"),
+        *("Execution", "ExecutionPreference", "Fence", "InsufficientSizeError", "Memory", "MemoryPreference"),
+        *("Model", "ModelBuilder", "Net", "Priority", "Region", "Result", "ResultCode", "Runtime"),
+        *("SharedMemory", "TensorInfo", "Timing", "Trace", "copy_memory", "load"),
     ]
     assert all(hasattr(nnsched, name) for name in nnsched.__all__)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -32,6 +32,10 @@ class DeviceBuffer(ABC):
     @abstractmethod
     def write(self, array: Array) -> None:
         """Blocks while it copies from such an array."""
+
+    def overlaps(self, other: Self) -> bool:
+        """With another buffer of its device. One that adopts tensors must compare their addresses."""
+        return self is other
 
     def __dlpack__(self, **options: Any) -> Any:
         """Optional, with `__dlpack_device__`: lends the tensor to another library."""

@@ -195,6 +195,9 @@ class Device(ABC):
         """Optional, likewise: another library's DLPack tensor, uncopied, if it is in this device's memory."""
         return None
 
+    def import_buffer(self, buffer: Array) -> None:  # noqa: B027
+        """With PRE_IMPORT_IO_TENSORS: later requests may use this array. Be quick, and hold it weakly."""
+
     def open(self) -> None:  # noqa: B027
         """Optional: a runtime starts to use the device. Several may at once."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -20,13 +21,17 @@ from nnsched.devices.faults import contains, dead, run_corrupted
 from nnsched.devices.interface import PreparedStep, Request, Slot
 from nnsched.devices.levels import lacks
 from nnsched.devices.prediction import compute_seconds
+from nnsched.devices.simulated_buffer import SimulatedBuffer
 from nnsched.graph.graph import Graph
-from nnsched.graph.types import Array, Shape
+from nnsched.graph.types import Shape
 from nnsched.memory.preference import device_preference
 from nnsched.ops.inference import with_shapes
 
 if TYPE_CHECKING:
     from nnsched.devices.simulated import SimulatedDevice
+
+_WARM_LAUNCH = 0.5
+"""The share of the launch time that is left when the driver knows the request's burst or binding."""
 
 
 class SimulatedStep(BlockingStep):
@@ -36,7 +41,7 @@ class SimulatedStep(BlockingStep):
         super().__init__(device)
         self.preference, self.interpreted = device.profile.preference, inner.interpreted
         self._graph, self._inner, self._level = graph, inner, device.feature_level
-        self._deaths = device.deaths
+        self._deaths, self._known = device.deaths, weakref.WeakSet[object]()
         self._alignment = device_preference(self._level, self.preference).alignment
         self._compute_seconds = lru_cache(maxsize=32)(lambda shapes: _compute_seconds(device, graph, shapes))
 
@@ -59,13 +64,14 @@ class SimulatedStep(BlockingStep):
         if self._deaths != self.device.deaths:
             raise dead("the step was prepared before its driver died")
         self.execute(request)
+        submitted.hardware_seconds = request.hardware_seconds
 
     def execute(self, request: Request) -> None:
         started = time.monotonic()
         if self._level < FeatureLevel.HIDL_1_2:
-            if any(slot.array is None for slot in request.outputs):
+            if any(slot.shape is None for slot in request.outputs):
                 raise self._error("an output of unknown shape", FeatureLevel.HIDL_1_2)
-            if any(array.size == 0 for array in _arrays(request)):
+            if any(0 in (slot.shape or ()) for slot in (*request.inputs, *request.outputs)):
                 raise self._error("a zero-sized tensor", FeatureLevel.HIDL_1_2)
         inputs, outputs = [*map(self._admit, request.inputs)], [*map(self._admit, request.outputs)]
         admitted, faults = replace(request, inputs=inputs, outputs=outputs), self.device.faults
@@ -74,20 +80,31 @@ class SimulatedStep(BlockingStep):
         else:
             self._inner.submit(admitted, ()).wait_sync()
         for slot, own in zip(request.outputs, outputs, strict=True):
-            if slot.array is None:
+            if slot.shape is None:
                 slot.array = own.array
-            elif own.array is not None and own.array is not slot.array:
-                slot.fill(own.array)
-        costs, moved = self.device.costs, sum(array.nbytes for array in _arrays(request))
-        shapes = tuple(None if slot.array is None else slot.array.shape for slot in request.inputs)
-        overhead = costs.launch_seconds + moved * costs.transfer_seconds_per_byte
-        _hold(request, until=started + (overhead + self._compute_seconds(shapes)) * faults.slowdown)
+            elif slot.array is not None and own.array is not slot.array:
+                slot.array[...] = own.array
+        crossing = [*(slot for slot in request.inputs if not slot.on(self.device)), *request.outputs]
+        moved = sum(slot.array.nbytes for slot in crossing if slot.array is not None)
+        overhead = self._launch_seconds(request) + moved * self.device.costs.transfer_seconds_per_byte
+        computing = self._compute_seconds(tuple(slot.shape for slot in request.inputs))
+        _hold(request, until=started + (overhead + computing) * faults.slowdown)
+        if request.timed:
+            request.hardware_seconds = max(time.monotonic() - started - overhead * faults.slowdown, 0.0)
+
+    def _launch_seconds(self, request: Request) -> float:
+        tokens = [token for token in (request.burst, request.binding) if token is not None]
+        warm = any(token in self._known for token in tokens)
+        self._known.update(tokens)
+        return self.device.costs.launch_seconds * (_WARM_LAUNCH if warm else 1)
 
     def close(self) -> None:
         self._inner.close()
 
     def _admit(self, slot: Slot) -> Slot:
         """The buffer as the driver gets it: aligned, and without padding below level 31."""
+        if isinstance(buffer := slot.on(self.device), SimulatedBuffer):
+            return Slot(buffer.array)
         array = slot.array
         if array is None or not array.size or array.ctypes.data % self._alignment == 0:
             return Slot(array, slot.padding if self._level >= FeatureLevel.AIDL_1 else 0)
@@ -99,10 +116,6 @@ class SimulatedStep(BlockingStep):
 
     def _error(self, feature: str, needed: FeatureLevel) -> Error:
         return Error(f"{self.device.name}: {lacks(feature, needed, self._level)}", ResultCode.OP_FAILED)
-
-
-def _arrays(request: Request) -> list[Array]:
-    return [slot.array for slot in (*request.inputs, *request.outputs) if slot.array is not None]
 
 
 def _compute_seconds(device: SimulatedDevice, graph: Graph, shapes: Sequence[Shape]) -> float:

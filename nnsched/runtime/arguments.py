@@ -10,11 +10,12 @@ from nnsched.core.errors import BadDataError, BadIndexError, require
 from nnsched.graph.types import Array, Shape, TensorType, are_compatible, format_shape
 from nnsched.model.model import Model
 from nnsched.runtime.buffers import Buffer
+from nnsched.runtime.domains import Memory, Stored
 from nnsched.runtime.execution import PendingOutput
-from nnsched.runtime.options import Out
+from nnsched.runtime.regions import Region, imported, input_in, is_foreign
 from nnsched.runtime.tensors import Named, TensorInfo
 
-Argument = Array | PendingOutput | None
+Argument = Array | PendingOutput | Stored | None
 
 
 def names_of(model: Model) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -116,6 +117,16 @@ class Inputs:
             _check_pending(info, value.type)
             self.check_shape(at, value.type.shape)
             return value
+        stated = None
+        if isinstance(value, Region):
+            value, stated = value.memory, value.shape
+            value = value if isinstance(value, Memory) else input_in(value, stated, info)
+        elif is_foreign(value):
+            value = imported(value, info)
+        if isinstance(value, Memory):
+            value.require_role(info, stated)
+            self.check_shape(at, value.shape)
+            return Stored(value, info, stated)
         array = _as_array(info, value)
         if array.dtype != info.dtype:
             raise BadDataError(f"input {info} cannot take {array.dtype}; {_conversion(info, at, array)}")
@@ -170,32 +181,3 @@ def _conversion(info: TensorInfo, at: int, array: Array) -> str:
         )
         return f"pass net.inputs[{at}].quantize(x) for real values{stored}"
     return f"pass x.astype(np.{info.dtype})"
-
-
-def check_out(
-    out: Out, infos: Named[TensorInfo], shapes: Sequence[Shape], inputs: Sequence[Argument]
-) -> dict[int, Array]:
-    """The arrays to write to, by the output's position."""
-    if isinstance(out, Mapping):
-        given = by_position(out, infos.names, "output")
-    else:
-        arrays = [out] if isinstance(out, np.ndarray) else out
-        one_each = isinstance(arrays, Sequence) and len(arrays) == len(infos)
-        require(one_each, f"out must be a dict by name, or an array or None for each of {list(infos.names)}")
-        given = dict(enumerate(arrays))
-    given = {at: array for at, array in given.items() if array is not None}
-    others = [each.slot.array if isinstance(each, PendingOutput) else each for each in inputs]
-    for at, array in given.items():
-        info, subject = infos[at], f"out for {infos.names[at]!r}"
-        if not isinstance(array, np.ndarray) or array.dtype != info.dtype:
-            found = getattr(array, "dtype", type(array).__name__)
-            raise BadDataError(f"{subject} must be an array of {info.dtype}, not {found}")
-        if not are_compatible(array.shape, shapes[at]):
-            raise BadDataError(
-                f"{subject} must have shape {format_shape(shapes[at])}, not {list(array.shape)}"
-            )
-        require(array.flags.carray, f"{subject} must be writable, aligned and C-contiguous")
-        if any(other is not None and np.may_share_memory(array, other) for other in others):
-            raise BadDataError(f"{subject} overlaps an input or another output; give it memory of its own")
-        others.append(array)
-    return given

@@ -11,7 +11,7 @@ from nnsched.core.errors import CancelledError
 from nnsched.core.fence import Fence
 from nnsched.core.policy import Priority
 from nnsched.graph.types import Extents
-from nnsched.runtime.executor import Frame
+from nnsched.runtime.frame import Frame
 from nnsched.runtime.merging import Merger
 from nnsched.runtime.run import Run
 
@@ -88,7 +88,7 @@ class Batcher:
             return
         shapes = [() if slot.array is None else slot.array.shape for slot in frame.inputs]
         rows = {shape[0] if shape else 0 for shape in shapes}
-        if len(rows) > 1 or 0 in rows:
+        if len(rows) > 1 or 0 in rows or run.resident:
             self.merger.executor.walk(frame)
             return
         rider = _Rider(frame, rows.pop(), tuple([shape[1:] for shape in shapes]))

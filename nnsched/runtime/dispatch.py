@@ -6,6 +6,7 @@ from functools import partial
 
 from nnsched.core.errors import Error
 from nnsched.core.fence import Callback, Fence
+from nnsched.core.levels import FeatureLevel
 from nnsched.devices.interface import Request, Slot
 from nnsched.runtime.buffers import Unpadded
 from nnsched.runtime.dispatcher import Dispatcher, Spares
@@ -93,7 +94,11 @@ class Dispatch:
         if target.takes_fences:
             request.deadline = run.deadline
             run.track(request)
+        if extras := run.extras:
+            request.burst = extras.burst if target.device.feature_level >= FeatureLevel.HIDL_1_2 else None
+            request.binding = extras.binding if target.device.feature_level >= FeatureLevel.AIDL_4 else None
         if traced := run.fence.record:
+            request.timed = target.device.feature_level >= FeatureLevel.HIDL_1_2
             self._record = StepRecord(self._dispatcher.index, target.device.name, self._submitted)
             traced.steps.append(self._record)
             stamp(self._record, "ready", wait_for)
@@ -137,10 +142,11 @@ class Dispatch:
         if staging is None:
             target.leave(request.started or (None if error else self._submitted))
         for slot in request.outputs:
-            if error is None and slot.array is None:
+            if error is None and slot.array is None and slot.buffer is None:
                 error = Error("it reported success without filling its outputs")
         if record := self._record:
             record.started, record.ended = request.started, time.monotonic()
+            record.hardware_seconds = request.hardware_seconds if request.timed else None
             record.error = None if error is None else str(error)
         if error is None and self._probing:
             target.vitals.succeeded(dispatcher.backoff)

@@ -15,8 +15,9 @@ from nnsched.devices.interface import Costs, Device, PreparedStep, Slot
 from nnsched.plan.plan import Fallback, Partition, Plan, Step
 from nnsched.runtime.backoff import FIRST_DELAY, Backoff
 from nnsched.runtime.buffers import Pools
-from nnsched.runtime.compilation import CompileOptions, compile_graph, prepare
+from nnsched.runtime.compilation import CompileOptions, compile_graph
 from nnsched.runtime.health import Health
+from nnsched.runtime.preparation import prepare
 from nnsched.runtime.run import Run
 from nnsched.runtime.threads import Background, Job
 from nnsched.runtime.vitals import Target

@@ -11,6 +11,7 @@ from nnsched.graph.types import Array, TensorType
 from nnsched.plan.plan import Fallback
 from nnsched.runtime.run import Run
 from nnsched.runtime.tensors import Named, Result
+from nnsched.runtime.timing import timing_of
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -50,10 +51,22 @@ class Execution:
 
     def _result(self) -> Result:
         arrays = arrays_of([output.slot for output in self.outputs])
-        return Result(arrays, self.outputs.names, (*self._fallbacks, *self._run.fallbacks))
+        return result_of(self._run, arrays, self.outputs.names, self._fallbacks)
 
     def __repr__(self) -> str:
         return f"<Execution of {self._run.name!r}: {'done' if self.done() else 'pending'}>"
+
+
+def result_of(
+    run: Run, arrays: list[Array], names: tuple[str, ...], fallbacks: tuple[Fallback, ...]
+) -> Result:
+    result = Result(arrays, names, (*fallbacks, *run.fallbacks) if run.fallbacks else fallbacks)
+    if extras := run.extras:
+        for at, memory in extras.memories.items():
+            arrays[at] = memory
+        if extras.timed and run.fence.record:
+            result.timing = timing_of(run.fence.record.steps)
+    return result
 
 
 def arrays_of(outputs: Sequence[Slot]) -> list[Array]:

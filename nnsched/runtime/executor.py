@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +18,8 @@ from nnsched.plan.plan import ControlFlow, Partition, Plan, Step
 from nnsched.runtime.buffers import Pools, reserve
 from nnsched.runtime.dispatch import Dispatch
 from nnsched.runtime.dispatcher import Dispatcher, Spares
+from nnsched.runtime.frame import Frame
+from nnsched.runtime.residence import Residence
 from nnsched.runtime.run import Run
 
 Shapes = tuple[Shape, ...]
@@ -26,19 +27,6 @@ Shapes = tuple[Shape, ...]
 
 _LAYOUTS = 128
 """How many sets of shapes are remembered for each graph."""
-
-
-class Frame(NamedTuple):
-    """One pass over the main graph or a subgraph."""
-
-    run: Run
-    partition: Partition
-    layout: Layout
-    inputs: Sequence[Slot]
-    outputs: Sequence[Slot]
-    gate: Sequence[Fence]
-    """No stage starts before these have signalled."""
-    done: Fence
 
 
 class Executor:
@@ -58,17 +46,19 @@ class Executor:
         ]
         self._layouts: dict[Partition, Callable[[Shapes], Layout]] = {}
         self._only_steps: dict[Partition, Dispatcher | None] = {}
-        self._index(plan.main)
+        self.residences: dict[Partition, Residence] = {}
+        self._index(plan.main, spares)
         self.layout = self._layouts[plan.main]
         """Raises if the model cannot take inputs of those shapes."""
 
-    def _index(self, partition: Partition) -> None:
+    def _index(self, partition: Partition, spares: Spares) -> None:
+        self.residences[partition] = Residence(partition, spares)
         self._layouts[partition] = lru_cache(_LAYOUTS)(partial(_layout, partition))
         only = partition.only_step
         self._only_steps[partition] = self._dispatchers[only.index] if only else None
         for stage in partition.stages:
             for body in stage.bodies if isinstance(stage, ControlFlow) else ():
-                self._index(body)
+                self._index(body, spares)
 
     def close(self) -> None:
         dispatchers, self._dispatchers = self._dispatchers, []
@@ -79,8 +69,10 @@ class Executor:
 
     def walk(self, frame: Frame) -> None:
         """Launches every stage. The caller holds the run."""
+        if frame.run.resident and self.residences[frame.partition].reroute(frame, self.walk):
+            return
         for slot, room in zip(frame.outputs, frame.layout.outputs, strict=False):
-            if room and slot.array is None:
+            if room and slot.array is None and slot.buffer is None:
                 reserve(slot, room)
         if (only := self._only_steps[frame.partition]) is None:
             self._walk_stages(frame)
@@ -100,6 +92,8 @@ class Executor:
         for index, place in layout.temporaries.items():
             type_ = layout.types[index]
             slots[index] = Slot(np.ndarray(type_.extents, type_.dtype, pools[0], place.offset), place.extra)
+        if (residence := self.residences[partition]).keepers:
+            run.resident |= residence.keep_temporaries(slots, layout)
 
         def slot_of(index: int) -> Slot:
             if index not in slots:
@@ -185,7 +179,7 @@ class _Loop:
 
 
 def shapes_of(slots: Sequence[Slot]) -> Shapes:
-    return tuple(None if slot.array is None else slot.array.shape for slot in slots)
+    return tuple(slot.shape for slot in slots)
 
 
 def _layout(partition: Partition, shapes: Shapes) -> Layout:

@@ -1,31 +1,33 @@
 """Takes a call from its arguments to its result. A net and its bursts share one launcher."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from nnsched.core.errors import Error, as_error
+from nnsched.core.errors import Error, as_error, require
 from nnsched.core.fence import Fence
 from nnsched.devices.interface import PreparedStep, Slot
 from nnsched.graph.types import Array
 from nnsched.model.model import Model
 from nnsched.plan.plan import Plan
 from nnsched.runtime.admission import Admission
-from nnsched.runtime.arguments import Inputs, accepted_shapes, names_of
+from nnsched.runtime.arguments import Argument, Inputs, accepted_shapes, names_of
 from nnsched.runtime.batcher import Batcher
+from nnsched.runtime.delivery import Delivery, Destination, InMemory, check_shapes, destinations_of
 from nnsched.runtime.dispatcher import Spares
-from nnsched.runtime.execution import Execution, PendingOutput, arrays_of
+from nnsched.runtime.execution import Execution, PendingOutput, arrays_of, result_of
 from nnsched.runtime.executor import Executor
 from nnsched.runtime.interrupts import Uninterrupted
 from nnsched.runtime.merging import Merger
 from nnsched.runtime.options import RunOptions, Terms, terms_of
-from nnsched.runtime.run import Run
+from nnsched.runtime.run import Run, Token
 from nnsched.runtime.statistics import Tally
 from nnsched.runtime.submission import Services, Submitter
 from nnsched.runtime.tensors import Named, Result, TensorInfo
+from nnsched.runtime.trace import sources_of
 from nnsched.runtime.waiting import checkpoint, give_up, give_up_sync
 
 _INLINE_MARGIN = 0.002
@@ -39,12 +41,24 @@ class Carried:
     state: Sequence[Array]
     defaults: Mapping[int, Array | None]
     """By position, for the inputs that may be left out; None while one has no value yet."""
+    burst: Token | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Bound:
+    """Arguments that have been checked."""
+
+    inputs: Sequence[Argument]
+    destinations: Mapping[int, Destination]
+    are_plain: bool
+    """Whether all are on the host, and a device could take the inputs as they are."""
+    token: Token = field(default_factory=Token)
 
 
 Outcome = tuple[Result, Sequence[Array]]
 """With the next state."""
-_Call = tuple[list[Any], Terms, float, bool]
-"""The arguments, the terms, the time of the call, and whether the first two are plain."""
+_Call = tuple[list[Any], Mapping[int, Destination] | None, Terms, float]
+"""The arguments, where the outputs go (None if all is plain), the terms, and the time of the call."""
 
 
 class Launcher:
@@ -59,8 +73,8 @@ class Launcher:
     ) -> None:
         self.name, self.plan = model.name, plan
         input_names, output_names = names_of(model)
-        self.inputs = _described(plan, plan.main.graph.inputs, input_names)
-        self.outputs = _described(plan, plan.main.graph.outputs, output_names)
+        self.inputs = _described(plan, plan.main.graph.inputs, input_names, spares.explicit)
+        self.outputs = _described(plan, plan.main.graph.outputs, output_names, spares.explicit)
         self.initial = Carried([np.require(value, requirements=["C", "A"]) for value in model.state], {})
         self.checks = Inputs(self.inputs, accepted_shapes(model))
         self._tally = Tally(len(plan.fallbacks))
@@ -69,8 +83,10 @@ class Launcher:
         merger = Merger(self.name, plan, executor, self.admission, self._tally, services.notices)
         self.batcher = Batcher(merger, max_batch) if max_batch > 1 else None
         walk = self.batcher.offer if self.batcher else executor.walk
+        residence = None if self.batcher else executor.residences[plan.main]
         self._submitter = Submitter(
-            self.name, plan, self.checks, self.outputs, self.admission, services, executor.layout, walk
+            *(self.name, plan, self.checks, self.outputs, self.admission, services),
+            *(executor.layout, walk, residence, sources_of(plan.main)),
         )
         self._only = prepared[0] if plan.main.only_step else None
         self.freed = Fence()
@@ -86,8 +102,23 @@ class Launcher:
         self.admission.orphan(error)
         self.freed.orphan(None)
 
-    async def run(self, values: Sequence[object], carried: Carried, options: RunOptions) -> Outcome:
-        call, run = self._begin(values, carried, options), None
+    def bind(self, values: Sequence[object], out: object) -> Bound:
+        try:
+            self.admission.require_open()
+            inputs = self.checks.check(self.checks.arrange(values, {}))
+            arguments, destinations = [*inputs, *self.initial.state], self._destinations(out, inputs)
+            if layout := self._submitter.layout_for(arguments, may_change=True):
+                check_shapes(destinations, self._submitter.output_shapes(layout))
+            on_host = not any(isinstance(each, InMemory) for each in destinations.values())
+            return Bound(inputs, destinations, on_host and self._submitter.are_ready(arguments))
+        except Exception as failure:
+            raise self._named(failure) from failure.__cause__
+
+    async def run(
+        self, values: Sequence[object], carried: Carried, options: RunOptions, bound: Bound | None = None
+    ) -> Outcome:
+        call = self._resume(bound, carried, options) if bound else self._begin(values, carried, options)
+        run = None
         if isinstance(call, list):
             await checkpoint()
             return self._outcome(call, None)
@@ -101,8 +132,11 @@ class Launcher:
             raise
         return self._outcome(arrays_of(outputs), run)
 
-    def run_sync(self, values: Sequence[object], carried: Carried, options: RunOptions) -> Outcome:
-        call, run = self._begin(values, carried, options), None
+    def run_sync(
+        self, values: Sequence[object], carried: Carried, options: RunOptions, bound: Bound | None = None
+    ) -> Outcome:
+        call = self._resume(bound, carried, options) if bound else self._begin(values, carried, options)
+        run = None
         if isinstance(call, list):
             return self._outcome(call, None)
         try:
@@ -115,12 +149,18 @@ class Launcher:
             raise
         return self._outcome(arrays_of(outputs), run)
 
-    def start(self, values: Sequence[object], options: RunOptions) -> Execution:
+    def start(self, values: Sequence[object], options: RunOptions, bound: Bound | None = None) -> Execution:
         try:
             called, terms = monotonic(), terms_of(options)
-            arguments = [*self.checks.check(self.checks.arrange(values, {})), *self.initial.state]
+            if bound:
+                inputs, destinations, terms = bound.inputs, bound.destinations, _for_binding(terms, bound)
+            else:
+                inputs = self.checks.check(self.checks.arrange(values, {}))
+                destinations = self._destinations(terms.out, inputs)
             with Uninterrupted():
-                run, outputs, layout = self._submitter.submit(arguments, terms, called, borrowing=False)
+                run, outputs, layout = self._submitter.submit(
+                    [*inputs, *self.initial.state], destinations, terms, called, started=True
+                )
         except Exception as failure:
             raise self._named(failure) from failure.__cause__
         pending = [
@@ -141,19 +181,43 @@ class Launcher:
             has_time = terms.deadline is None or terms.deadline > called + _INLINE_MARGIN
             only = self._only if plain and has_time and not self.admission.refusal else None
             if only is None or (results := only.run_inline(arguments)) is None:
-                return arguments, terms, called, plain
+                terms = replace(terms, burst=carried.burst) if carried.burst else terms
+                return arguments, None if plain else self._destinations(terms.out, values), terms, called
         except Exception as failure:
             raise self._named(failure) from failure.__cause__
         self._tally.count(None, monotonic() - called)
         return results
 
+    def _resume(self, bound: Bound, carried: Carried, options: RunOptions) -> list[Array] | _Call:
+        """As `_begin`, with nothing left to check."""
+        try:
+            called, terms, arguments = monotonic(), terms_of(options), [*bound.inputs, *carried.state]
+            has_time = terms.deadline is None or terms.deadline > called + _INLINE_MARGIN
+            at_once = bound.are_plain and terms.plain and has_time and not self.admission.refusal
+            only = self._only if at_once else None
+            if only is None or (results := only.run_inline(cast("list[Array]", arguments))) is None:
+                return arguments, bound.destinations, _for_binding(terms, bound, carried.burst), called
+            outputs = list(map(Slot, results))
+            Delivery(bound.destinations, outputs, self.outputs.names).copy()
+        except Exception as failure:
+            raise self._named(failure) from failure.__cause__
+        self._tally.count(None, monotonic() - called)
+        return arrays_of(outputs)
+
+    def _destinations(self, out: object, inputs: Sequence[Argument]) -> Mapping[int, Destination]:
+        return {} if out is None else destinations_of(out, self.outputs, inputs)
+
     def _submit(
-        self, arguments: list[Any], terms: Terms, called: float, plain: bool
+        self,
+        arguments: list[Any],
+        destinations: Mapping[int, Destination] | None,
+        terms: Terms,
+        called: float,
     ) -> tuple[Run, list[Slot]]:
         try:
-            if plain:
+            if destinations is None:
                 return self._submitter.submit_plainly(arguments, terms, called)
-            return self._submitter.submit(arguments, terms, called, borrowing=True)[:2]
+            return self._submitter.submit(arguments, destinations, terms, called, started=False)[:2]
         except Exception as failure:
             raise self._named(failure) from failure.__cause__
 
@@ -162,12 +226,23 @@ class Launcher:
 
     def _outcome(self, arrays: list[Array], run: Run | None) -> Outcome:
         names, fallbacks = self.outputs.names, self.plan.fallbacks
-        if run and run.fallbacks:
-            fallbacks += tuple(run.fallbacks)
-        return Result(arrays[: len(names)], names, fallbacks), arrays[len(names) :]
+        count = len(names)
+        if run is None:
+            return Result(arrays[:count], names, fallbacks), arrays[count:]
+        return result_of(run, arrays[:count], names, fallbacks), arrays[count:]
 
 
-def _described(plan: Plan, indices: Sequence[int], names: tuple[str, ...]) -> Named[TensorInfo]:
-    tensors, boundaries = plan.main.graph.tensors, plan.main.boundaries
-    pairs = zip(names, indices, strict=False)
-    return Named([TensorInfo(name, tensors[at].type, boundaries[at].preference) for name, at in pairs], names)
+def _for_binding(terms: Terms, bound: Bound, burst: Token | None = None) -> Terms:
+    require(terms.out is None, "a binding has its outputs already; give out= to bind()")
+    return replace(terms, binding=bound.token, burst=burst)
+
+
+def _described(
+    plan: Plan, indices: Sequence[int], names: tuple[str, ...], explicit: bool
+) -> Named[TensorInfo]:
+    def info(name: str, index: int) -> TensorInfo:
+        type_, boundary = plan.main.graph.tensors[index].type, plan.main.boundaries[index]
+        devices = dict.fromkeys(plan.steps[role.step].device for role in boundary.roles)
+        return TensorInfo(name, type_, boundary.preference, tuple(devices), explicit)
+
+    return Named(list(map(info, names, indices)), names)

@@ -15,7 +15,8 @@ from nnsched.graph.types import Array
 from nnsched.plan.plan import Plan
 from nnsched.runtime.admission import Admission
 from nnsched.runtime.execution import arrays_of
-from nnsched.runtime.executor import Executor, Frame
+from nnsched.runtime.executor import Executor
+from nnsched.runtime.frame import Frame
 from nnsched.runtime.run import Notice, Run
 from nnsched.runtime.statistics import Tally
 from nnsched.runtime.trace import RunRecord

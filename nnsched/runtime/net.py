@@ -9,10 +9,12 @@ import numpy as np
 
 from nnsched.core.errors import BadDataError, BadStateError, concerning, require
 from nnsched.graph.types import Array
+from nnsched.runtime.binding import Binding
 from nnsched.runtime.buffers import Buffers, allocate
 from nnsched.runtime.execution import Execution
 from nnsched.runtime.launcher import Carried, Launcher, Outcome
 from nnsched.runtime.options import RunOptions
+from nnsched.runtime.run import Token
 from nnsched.runtime.tensors import Result, TensorInfo
 
 
@@ -20,7 +22,8 @@ class Net:
     """Made by `Runtime.compile`. Any number of tasks and threads may run it at once.
 
     Inputs are given in the model's order or as one dict by name. Each is an array, a Python scalar,
-    a pending output, or None to omit it. `RunOptions` lists the options.
+    a pending output, a `Region`, a `Memory`, a DLPack tensor, or None to omit it. `RunOptions` lists
+    the options.
     """
 
     def __init__(self, launcher: Launcher) -> None:
@@ -41,15 +44,20 @@ class Net:
     def start(self, *inputs: object, **options: Unpack[RunOptions]) -> Execution:
         """Returns at once, or raises RESOURCE_EXHAUSTED_TRANSIENT if the queue is full.
 
-        Plain inputs are copied. Buffers from `allocate`, pending outputs and `out` are borrowed
-        until the execution's fence signals.
+        Inputs that are plain arrays are copied. Buffers from `allocate`, all other kinds of input,
+        and `out` are borrowed until the execution's fence signals.
         """
         return self._launcher.start(inputs, options)
+
+    def bind(self, *inputs: object, out: object = None) -> Binding:
+        """Checks the arguments once, for any number of runs. It borrows them and copies nothing."""
+        return Binding(self._launcher, self._launcher.bind(inputs, out))
 
     def allocate(self) -> Buffers:
         """Zeroed arrays for all inputs and outputs, in one pool of shared memory laid out as they prefer."""
         with concerning(self.name):
-            return allocate(self.inputs, self.outputs)
+            buffers = allocate(self.inputs, self.outputs)
+        return buffers
 
     def burst(self, carry: Mapping[str, str] | None = None) -> "Burst":
         """A stream of runs that keeps the model's variables, and feeds outputs back to the inputs named."""
@@ -88,7 +96,7 @@ class Burst:
             launcher.checks.check_shape(to, given.shape)
         self._launcher = launcher
         self._carried: Carried | None = Carried(
-            launcher.initial.state, {to: _zeros(inputs[to]) for to in self._sources}
+            launcher.initial.state, {to: _zeros(inputs[to]) for to in self._sources}, Token()
         )
         self._busy = threading.Lock()
 
@@ -116,21 +124,26 @@ class Burst:
 
     def _keep(self, outcome: Outcome) -> Result:
         result, state = outcome
-        if self._carried is not None:  # The copies are needed because results are the caller's to change.
-            self._carried = Carried(state, {to: np.array(result[at]) for to, at in self._sources.items()})
+        if last := self._carried:  # The copies are needed because results are the caller's to change.
+            fed_back = {to: np.array(result[at]) for to, at in self._sources.items()}
+            self._carried = Carried(state, fed_back, last.burst)
         return result
+
+    def close(self) -> None:
+        """Drops the state, and refuses further runs."""
+        self._carried = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._carried = None
+        self.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self.__exit__()
+        self.close()
 
 
 def _zeros(info: TensorInfo) -> Array | None:

@@ -3,26 +3,24 @@
 import math
 import numbers
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TypedDict, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 from nnsched.core.errors import BadDataError
 from nnsched.core.fence import Fence
 from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, MAX_LOOP_TIMEOUT, Priority
-from nnsched.graph.types import Array
 from nnsched.runtime.execution import Execution
+from nnsched.runtime.run import Token
 from nnsched.runtime.trace import Trace
 
 E = TypeVar("E", bound=IntEnum)
 
-Out = Array | Sequence[Array | None] | Mapping[str, Array]
-
 
 class RunOptions(TypedDict, total=False):
-    out: Out | None
-    """Arrays to write the outputs to, in order or by name."""
+    out: Any
+    """Where to write the outputs, in order or by name: arrays, regions, memories or DLPack tensors."""
     after: Iterable[Fence | Execution]
     """The run begins when all of these have succeeded, and fails if one fails."""
     priority: Priority
@@ -30,20 +28,28 @@ class RunOptions(TypedDict, total=False):
     """Seconds from the call, queueing included."""
     deadline: float | None
     """A `time.monotonic()` value."""
+    fenced_timeout: float | None
+    """Seconds from when all that the run waits for has succeeded."""
     loop_timeout: float | None
     """Seconds for each WHILE loop: 2 by default, and at most 15."""
     trace: Trace | None
     """Records when the run queues, waits and computes."""
+    timing: bool
+    """Whether to measure `Result.timing`."""
 
 
 @dataclass(slots=True)
 class Terms:
-    out: Out | None = None
+    out: object = None
     after: Sequence[Fence] = ()
     priority: Priority = Priority.MEDIUM
     deadline: float | None = None
     loop_timeout: float = DEFAULT_LOOP_TIMEOUT
     trace: Trace | None = None
+    timing: bool = False
+    fenced_timeout: float = math.inf
+    burst: Token | None = None
+    binding: Token | None = None
     plain: bool = True
     """Whether nothing in them stands in the way of computing at once, on the caller's thread."""
 
@@ -74,7 +80,12 @@ def terms_of(options: RunOptions) -> Terms:
     terms.trace = options.get("trace")
     if not isinstance(terms.trace, Trace | None):
         raise BadDataError(f"trace must be a nnsched.Trace(), not {terms.trace!r}")
-    terms.plain = not terms.after and terms.out is None and terms.trace is None and loop_timeout is None
+    terms.timing = options.get("timing", False)
+    if not isinstance(terms.timing, bool):
+        raise BadDataError(f"timing must be True or False, not {terms.timing!r}")
+    terms.fenced_timeout = seconds(options.get("fenced_timeout"), "fenced_timeout")
+    watched = terms.trace or terms.timing or loop_timeout is not None or terms.fenced_timeout < math.inf
+    terms.plain = not terms.after and terms.out is None and not watched
     return terms
 
 

@@ -49,16 +49,20 @@ def trace_events(runs: Sequence[RunRecord], now: float) -> dict[str, Any]:
         whole = _run_span(run, number, clock)
         tracks[f"model {run.model}", "runs"].append(whole)
         running[run] = last = whole.phases[-1]
-        for step in list(run.steps):
+        latest: dict[int, _Span] = {}
+        for step in sorted(run.steps, key=lambda step: _began(step, clock)):
             if step not in work:  # Runs that were merged into a batch share their steps.
                 waiting, work[step] = _step_spans(step, run.model, number, clock)
+                sources = (latest[index] for index in run.sources.get(step.step, ()) if index in latest)
+                arrows += [_arrow("tensor", each, work[step]) for each in sources]
+                latest[step.step] = work[step]
                 tracks[f"device {step.device}", "work"].append(work[step])
                 if waiting.phases:
                     tracks[f"device {step.device}", "waiting"].append(waiting)
             arrows.append(("step", last, last.start, work[step]))
     for run, span in running.items():
         earlier = (running[each] for each in dict.fromkeys(run.after) if each in running)
-        arrows += [("fence", each, max(each.start, min(each.end - 1, span.start)), span) for each in earlier]
+        arrows += [_arrow("fence", each, span) for each in earlier]
     events, places = _laid_out(tracks)
     for number, (name, source, moment, target) in enumerate(arrows, 1):
         if moment <= target.start:  # Otherwise the run was stopped before what it waited for had begun.
@@ -66,6 +70,10 @@ def trace_events(runs: Sequence[RunRecord], now: float) -> dict[str, Any]:
             events.append({**flow, **places[source], "ph": "s", "ts": moment})
             events.append({**flow, **places[target], "ph": "f", "bp": "e", "ts": target.start})
     return {"traceEvents": events, "otherData": {"version": _VERSION}}
+
+
+def _arrow(name: str, source: _Span, target: _Span) -> tuple[str, _Span, int, _Span]:
+    return name, source, max(source.start, min(source.end - 1, target.start)), target
 
 
 def _run_span(run: RunRecord, number: int, clock: _Clock) -> _Span:

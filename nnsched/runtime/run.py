@@ -4,8 +4,10 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from nnsched.core.errors import BadStateError, CancelledError, DeadlineError, Error, as_error
 from nnsched.core.fence import Fence, all_of
@@ -51,6 +53,25 @@ class RunFence(Fence):
         self.signal()
 
 
+class Token:
+    """Stands for a burst or a binding before devices."""
+
+    __slots__ = ("__weakref__",)
+
+
+@dataclass(slots=True)
+class Extras:
+    """What few runs have."""
+
+    burst: Token | None = None
+    binding: Token | None = None
+    timed: bool = False
+    memories: Mapping[int, Any] = field(default_factory=dict)
+    """By position, what the result has in place of an array."""
+    conclude: Callable[[bool], object] | None = None
+    """Told whether the run succeeded, before anybody else can know."""
+
+
 class Run:
     """Whatever may touch the caller's memory holds the run meanwhile.
 
@@ -66,12 +87,14 @@ class Run:
         "called",
         "deadline",
         "error",
+        "extras",
         "fallbacks",
         "fence",
         "loop_timeout",
         "name",
         "on_promotion",
         "priority",
+        "resident",
         "stop",
     )
 
@@ -91,6 +114,9 @@ class Run:
         self.error: Error | None = None
         """What it ended with. Reading this, unlike its fence's, does not count as having seen it."""
         self.on_promotion: Callable[[], object] | None = None
+        self.extras: Extras | None = None
+        self.resident = False
+        """Whether any of its tensors is in a device's memory."""
         self._lock = threading.Lock()
         self._holds = 0
         self._requests: set[Request] = set()
@@ -141,6 +167,8 @@ class Run:
         if error is not None and fence.notice is None and not isinstance(error, CancelledError):
             fence.notice = Notice(error)
             self._notices.add(fence.notice)
+        if (extras := self.extras) and extras.conclude:
+            extras.conclude(error is None)
         if record := fence.record:
             record.ended, record.error = time.monotonic(), None if error is None else str(error)
         fence.settle(error)

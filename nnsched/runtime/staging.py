@@ -29,7 +29,7 @@ class Staging:
             self._reserve(ours, theirs)
 
     def _reserve(self, ours: Slot, theirs: Slot) -> None:
-        if (like := theirs.array) is not None:
+        if (like := theirs.array if theirs.buffer is None else theirs.buffer) is not None:
             self._taken.append(pool := self._pools.take(round_up(like.nbytes, self._padding)))
             ours.array, ours.padding = np.ndarray(like.shape, like.dtype, pool), len(pool) - like.nbytes
 
@@ -39,8 +39,8 @@ class Staging:
         def copy() -> None:
             for theirs, ours in self._in:
                 self._reserve(ours, theirs)
-                if theirs.array is not None:
-                    ours.fill(theirs.array)
+                if (array := theirs.read()) is not None:
+                    ours.fill(array)
             copied.signal()
 
         copied = Fence()

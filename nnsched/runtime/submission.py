@@ -1,26 +1,33 @@
 """Turns checked arguments into a run that is admitted, watched and on its way to the devices."""
 
+import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from time import monotonic
 from typing import TypeGuard
 
 import numpy as np
 
-from nnsched.core.fence import Fence
+from nnsched.core.errors import Error
+from nnsched.core.fence import Fence, all_of
 from nnsched.devices.interface import Slot
-from nnsched.graph.types import Array, is_known
+from nnsched.graph.types import Array, Shape, is_known
 from nnsched.memory.preference import MemoryPreference
 from nnsched.plan.layout import Layout
 from nnsched.plan.plan import Plan
 from nnsched.runtime.admission import Admission
-from nnsched.runtime.arguments import Argument, Inputs, check_out
-from nnsched.runtime.buffers import Borrowed, Following, copy_of, padding_of
+from nnsched.runtime.arguments import Argument, Inputs
+from nnsched.runtime.buffers import Borrowed, Following, copy_of, padding_of, reserve
+from nnsched.runtime.delivery import Delivery, Destination
+from nnsched.runtime.domains import Stored
 from nnsched.runtime.execution import PendingOutput
-from nnsched.runtime.executor import Frame, Shapes, shapes_of
+from nnsched.runtime.executor import Shapes, shapes_of
+from nnsched.runtime.frame import Frame
 from nnsched.runtime.options import Terms
-from nnsched.runtime.run import Notice, Run
+from nnsched.runtime.residence import Residence
+from nnsched.runtime.run import Extras, Notice, Run
 from nnsched.runtime.tensors import Named, TensorInfo
 from nnsched.runtime.threads import Alarms
 from nnsched.runtime.trace import RunRecord, stamp
@@ -45,6 +52,9 @@ class Submitter:
     services: Services
     layout: Callable[[Shapes], Layout]
     walk: Callable[[Frame], None]
+    residence: Residence | None
+    """Of the main graph, unless pending outputs are to stay off devices so that runs can be merged."""
+    sources: Mapping[int, Sequence[int]]
 
     def are_ready(self, arguments: Sequence[Argument]) -> bool:
         """Whether a device could take them as they are. Raises if their shapes do not go together."""
@@ -64,41 +74,105 @@ class Submitter:
         return run, outputs
 
     def submit(
-        self, arguments: Sequence[Argument], terms: Terms, called: float, *, borrowing: bool
+        self,
+        arguments: Sequence[Argument],
+        destinations: Mapping[int, Destination],
+        terms: Terms,
+        called: float,
+        *,
+        started: bool,
     ) -> tuple[Run, list[Slot], Layout | None]:
+        """A run that is `started` cannot wait for room, and copies plain arrays unless they are bound."""
         graph, main = self.plan.main.graph, self.plan.main
-        pending = [each for each in arguments if isinstance(each, PendingOutput)]
-        sized = all(is_known(each.type.shape) for each in pending)
-        layout = self.layout(_shapes(arguments)) if sized else None
         outputs = [Slot() for _ in graph.outputs]
-        if terms.out is not None:
-            shapes = [layout.types[index].shape if layout else None for index in graph.outputs]
-            for at, array in check_out(terms.out, self.outputs, shapes, arguments).items():
-                outputs[at] = Borrowed(array, padding_of(array) or 0)
+        delivery = Delivery(destinations, outputs, self.outputs.names)
+        stored = {at: each for at, each in enumerate(arguments) if isinstance(each, Stored)}
+        fences = [*terms.after, *(each.fence for each in arguments if isinstance(each, PendingOutput))]
+        if stored and not fences:
+            _require_readable(stored, delivery)
+        layout = self.layout_for(arguments, may_change=bool(fences))
+        if layout:
+            delivery.aim(self.output_shapes(layout))
+            if started and self.residence and self.residence.keepers:
+                self._mirror(outputs, destinations, layout)
+        borrowing = not started or terms.binding is not None
         inputs = [
             _slot(each, main.boundaries[index].preference, borrowing)
             for index, each in zip(graph.inputs, arguments, strict=True)
         ]
-        run, waits, done = self._admit(terms, called, may_wait=borrowing)
-        fences = [*terms.after, *(each.fence for each in pending)]
-        gate = [run.depend_on(fences)] if fences else []
-        strided = borrowing and any(
-            isinstance(each, np.ndarray) and not _is_contiguous(each) for each in arguments
+        run, waits, done = self._admit(terms, called, may_wait=not started)
+        if delivery.memories:
+            run.extras = extras = run.extras or Extras()
+            extras.memories = {at: each.given for at, each in delivery.memories.items()}
+            extras.conclude = delivery.conclude
+            if run.fence.done():  # Its deadline had passed.
+                delivery.conclude(False)
+        gate = self._gate(
+            run, fences, terms, partial(_require_readable, stored, delivery) if stored else None
         )
-        if layout is None or strided:  # Then there is work to do on the inputs once they are ready.
-            run.then([*waits, *gate], partial(self._walk_late, run, inputs, outputs, done), done)
+        if layout is None or any(
+            slot.array is not None and not _is_contiguous(slot.array) for slot in inputs
+        ):
+            late = partial(self._walk_late, run, inputs, outputs, stored, delivery, done)
+            run.then([*waits, *gate], late, done)
         else:
-            run.then(waits, partial(self.walk, Frame(run, main, layout, inputs, outputs, gate, done)), done)
+            frame = Frame(run, main, layout, inputs, outputs, gate, done)
+            run.then(waits, partial(self._walk_and_deliver, frame, delivery), done)
         return run, outputs, layout
+
+    def layout_for(self, arguments: Sequence[Argument], *, may_change: bool) -> Layout | None:
+        """None if the shape of an input will be known only when the run's fences have signalled."""
+        for each in arguments:
+            if isinstance(each, PendingOutput) and not is_known(each.type.shape):
+                return None
+            if isinstance(each, Stored) and may_change and not each.is_fixed:
+                return None
+        return self.layout(_shapes(arguments))
+
+    def output_shapes(self, layout: Layout) -> list[Shape]:
+        return [layout.types[index].shape for index in self.plan.main.graph.outputs]
+
+    def _mirror(self, outputs: Sequence[Slot], given: Container[int], layout: Layout) -> None:
+        """Leaves a copy of each pending output with a writer that keeps tensors, for its next step."""
+        assert self.residence is not None
+        for at, index in enumerate(self.plan.main.graph.outputs[: len(self.outputs)]):
+            if at not in given and index in self.residence.keepers and (room := layout.outputs[at]):
+                reserve(outputs[at], room)
+                outputs[at].buffer = self.residence.buffer_for(index, layout.types[index])
+
+    def _gate(
+        self, run: Run, fences: Sequence[Fence], terms: Terms, check: Callable[[], None] | None
+    ) -> list[Fence]:
+        """What the first steps wait for."""
+
+        def start_clock(_: Fence) -> None:
+            self.services.alarms.set(monotonic() + terms.fenced_timeout, run.expire, unless=run.fence)
+
+        def admit() -> None:
+            assert check is not None
+            check()
+            checked.settle(None)
+
+        gate = [run.depend_on(fences)] if fences else []
+        if terms.fenced_timeout < math.inf:
+            all_of(gate).add_callback(start_clock)
+        if not (gate and check):
+            return gate
+        (checked := Fence()).follows = gate
+        run.then(gate, admit, checked)
+        return [checked]
 
     def _admit(self, terms: Terms, called: float, *, may_wait: bool) -> tuple[Run, Sequence[Fence], Fence]:
         """A new run, what it must wait for before it may begin, and the fence through which it ends."""
         run = Run(self.name, terms.priority, terms.deadline, terms.loop_timeout, self.services.notices)
         run.called = called
         turn = self.admission.enter(run, may_wait=may_wait)
-        if terms.trace is not None:
-            run.fence.record = record = RunRecord(self.name, terms.priority, called)
-            terms.trace.runs.append(record)
+        if terms.burst or terms.binding or terms.timing:
+            run.extras = Extras(terms.burst, terms.binding, terms.timing)
+        if terms.trace is not None or terms.timing:
+            run.fence.record = record = RunRecord(self.name, terms.priority, called, sources=self.sources)
+            if terms.trace is not None:
+                terms.trace.runs.append(record)
             stamp(record, "admitted", [turn] if turn else [])
         if terms.deadline is not None:
             self.services.alarms.set(terms.deadline, run.expire, unless=run.fence)
@@ -107,16 +181,48 @@ class Submitter:
         run.fence.follows = (done,)
         return run, () if turn is None else (turn,), done
 
-    def _walk_late(self, run: Run, inputs: list[Slot], outputs: Sequence[Slot], done: Fence) -> None:
-        main, shapes = self.plan.main, shapes_of(inputs)
+    def _walk_late(
+        self,
+        run: Run,
+        inputs: list[Slot],
+        outputs: Sequence[Slot],
+        stored: Mapping[int, Stored],
+        delivery: Delivery,
+        done: Fence,
+    ) -> None:
+        """For inputs that need work, or tell their shapes, only once they are ready."""
         for at, info in enumerate(self.checks.infos):
-            self.checks.check_shape(at, shapes[at])
+            if at in stored:
+                inputs[at] = stored[at].slot()
+            self.checks.check_shape(at, inputs[at].shape)
             if (array := inputs[at].array) is not None and not _is_contiguous(array):
                 inputs[at] = copy_of(array, info.preference)
-        layout = self.layout(shapes)
-        given = [slot.array for slot in outputs[: len(self.outputs)]]
-        check_out(given, self.outputs, [layout.types[index].shape for index in main.graph.outputs], ())
-        self.walk(Frame(run, main, layout, inputs, outputs, (), done))
+        layout = self.layout(shapes_of(inputs))
+        delivery.aim(self.output_shapes(layout))
+        self._walk_and_deliver(Frame(run, self.plan.main, layout, inputs, outputs, (), done), delivery)
+
+    def _walk_and_deliver(self, frame: Frame, delivery: Delivery) -> None:
+        run, done = frame.run, frame.done
+
+        def deliver() -> None:
+            delivery.copy()
+            done.settle(None)
+
+        only_there = any(slot.buffer and slot.array is None for slot in frame.inputs)
+        run.resident = only_there or any(slot.buffer for slot in frame.outputs)
+        if delivery.to_copy:
+            frame = frame._replace(done=Fence())
+            run.then([frame.done], deliver, done)
+        self.walk(frame)
+
+
+def _require_readable(stored: Mapping[int, Stored], delivery: Delivery) -> None:
+    try:
+        for each in stored.values():
+            each.require_readable()
+    except Error:
+        delivery.conclude(False)
+        raise
 
 
 def _is_contiguous(argument: Argument) -> TypeGuard[Array]:
@@ -135,6 +241,8 @@ def _slot(argument: Argument, preference: MemoryPreference, borrowing: bool) -> 
         return Slot()
     if isinstance(argument, PendingOutput):
         return Following(argument.slot)
+    if isinstance(argument, Stored):
+        return argument.slot()
     padding = padding_of(argument)
     if borrowing or padding is not None:
         return Borrowed(argument, padding or 0)

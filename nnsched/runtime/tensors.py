@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnsched.core.errors import BadDataError, BadIndexError
+from nnsched.devices.interface import Device
 from nnsched.graph import quantization
 from nnsched.graph.types import Array, Shape, TensorType
 from nnsched.memory.preference import MemoryPreference
 from nnsched.plan.plan import Fallback
+from nnsched.runtime.timing import Timing
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -24,6 +26,10 @@ class TensorInfo:
     name: str
     type: TensorType = field(repr=False)
     preference: MemoryPreference
+    devices: tuple[Device, ...] = field(default=(), compare=False)
+    """Those whose steps read or write it."""
+    explicit: bool = field(default=False, compare=False)
+    """Whether its net was compiled with `devices=`."""
 
     @property
     def shape(self) -> Shape:
@@ -75,6 +81,17 @@ class TensorInfo:
         return f"<TensorInfo {self}>"
 
 
+def checked_shape(shape: object) -> Shape:
+    """One that a caller gave, in which None stands for what is not known."""
+    if shape is None:
+        return None
+    if isinstance(shape, Sequence) and all(
+        n is None or (isinstance(n, int | np.integer) and n >= 0) for n in shape
+    ):
+        return tuple(n if n is None else int(n) for n in shape)
+    raise BadDataError(f"a shape is a tuple of sizes, with None for any that is unknown, not {shape!r}")
+
+
 class Named(Sequence[T]):
     """A sequence in the model's order that can also be indexed by name."""
 
@@ -116,11 +133,13 @@ class Named(Sequence[T]):
 
 
 class Result(Named[Array]):
-    """The outputs of one run."""
+    """The outputs of one run. For one that went to device memory, it has what was given as `out`."""
 
-    __slots__ = ("fallbacks",)
+    __slots__ = ("fallbacks", "timing")
 
     def __init__(self, arrays: Sequence[Array], names: tuple[str, ...], fallbacks: tuple[Fallback, ...]):
         self._items, self.names = arrays, names
         self.fallbacks = fallbacks
         """Each failure of a device that this result survived, those while compiling first."""
+        self.timing: Timing | None = None
+        """Of a run that was given `timing=True`."""

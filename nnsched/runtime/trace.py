@@ -3,13 +3,14 @@
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from nnsched.core.errors import FileError, require
 from nnsched.core.fence import Fence, all_of
 from nnsched.core.policy import Priority
+from nnsched.plan.plan import Partition, Stage, Step
 
 
 @dataclass(eq=False, slots=True)
@@ -25,6 +26,7 @@ class StepRecord:
     """None if it never began, or if the device does not tell."""
     ended: float | None = None
     error: str | None = None
+    hardware_seconds: float | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -41,6 +43,8 @@ class RunRecord:
     after: list["RunRecord"] = field(default_factory=list)
     """The traced runs that it waited for."""
     steps: list[StepRecord] = field(default_factory=list)
+    sources: Mapping[int, Sequence[int]] = field(default_factory=dict, repr=False)
+    """For each step of the plan, those whose results it waits for."""
 
 
 class Trace:
@@ -58,6 +62,29 @@ class Trace:
             Path(path).write_text(json.dumps(trace_events(list(self.runs), time.monotonic())))
         except OSError as failure:
             raise FileError(f"{path}: cannot write it: {failure.strerror}") from failure
+
+
+def sources_of(partition: Partition, entry: Sequence[int] = ()) -> dict[int, Sequence[int]]:
+    """The first steps inside an IF or WHILE wait for `entry`, and what follows it waits for the last."""
+    sources: dict[int, Sequence[int]] = {}
+    for stage in partition.stages:
+        earlier = [index for at in stage.after for index in _last_steps(partition.stages[at])] or entry
+        if isinstance(stage, Step):
+            sources[stage.index] = earlier
+        else:
+            for body in stage.bodies:
+                sources |= sources_of(body, earlier)
+    return sources
+
+
+def _last_steps(stage: Stage) -> Iterator[int]:
+    if isinstance(stage, Step):
+        yield stage.index
+        return
+    for body in stage.bodies:
+        followed = {at for each in body.stages for at in each.after}
+        for at, each in enumerate(body.stages):
+            yield from () if at in followed else _last_steps(each)
 
 
 def stamp(record: RunRecord | StepRecord, moment: str, fences: Sequence[Fence]) -> None:

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import threading
 import weakref
 
@@ -133,7 +134,8 @@ async def test_closing_a_net_drains_it_and_frees_it(runtime, device):
     await closing
     assert (execution.done(), device.steps[0].closed) == (True, True)
     step = weakref.ref(device.steps.pop())
-    await (await runtime.compile(plus_one())).run(X)  # The device's thread has then moved on.
+    await runtime.aclose()  # Until its threads have ended, one of them may still hold the step.
+    gc.collect()
     assert step() is None
 
 

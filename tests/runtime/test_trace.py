@@ -63,6 +63,11 @@ async def test_overlapping_runs_are_joined_to_their_steps_and_to_what_they_await
     await runs[-1]
     slices, arrows = saved(trace)
     assert len({each["tid"] for each in slices if "priority" in each["args"]}) == 4
+    passed = [
+        (source["name"][-6:], target["name"][-6:]) for kind, source, target in arrows if kind == "tensor"
+    ]
+    assert passed == [("step 0", "step 1"), ("step 1", "step 2")] * 4
+    arrows = [arrow for arrow in arrows if arrow[0] != "tensor"]
     joined = [(kind, source["args"]["run"], target["args"]["run"]) for kind, source, target in arrows]
     steps = [("step", run, run) for run in range(4) for _ in range(3)]
     assert joined == [*steps, ("fence", 0, 1), ("fence", 1, 2), ("fence", 2, 3)]
