@@ -20,6 +20,7 @@ from pydantic import (
 
 from nnsched.core.errors import BadDataError, FileError, concerning, require
 from nnsched.core.levels import FeatureLevel
+from nnsched.devices.capabilities import DEFAULT_CAPABILITIES, Capability
 from nnsched.devices.faults import TRIGGERS, Faults, When
 from nnsched.devices.interface import Costs, Performance
 from nnsched.devices.work import NOMINAL_MULTIPLY_ADDS_PER_SECOND, nominal_rates
@@ -27,6 +28,7 @@ from nnsched.graph.types import Kind
 from nnsched.memory.preference import MemoryPreference
 from nnsched.ops.registry import signatures
 
+_FORMAT_VERSION = 1
 _STOCK = Path(__file__).with_name("profiles")
 _WORKLOADS = ("default", "relaxed", "if", "while", *(kind.label for kind in Kind))
 
@@ -59,6 +61,17 @@ def _faults(table: Any) -> Faults:
     return Faults(**table | schedules)
 
 
+def _capabilities(table: Any) -> Capability:
+    require(isinstance(table, dict), "it must be a table")
+    known = {str(each.name).lower(): each for each in Capability}
+    _check_keys(table, known)
+    found = DEFAULT_CAPABILITIES
+    for name, has in table.items():
+        require(isinstance(has, bool), f"{name} must be true or false, not {has!r}")
+        found = found | known[name] if has else found & ~known[name]
+    return found
+
+
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Operations = frozenset[Annotated[str, AfterValidator(_operation)]]
 
@@ -84,6 +97,7 @@ class _Memory(_Table):
 
 
 class Profile(_Table):
+    format_version: int = _FORMAT_VERSION
     name: str = Field(min_length=1)
     description: str = ""
     type: Literal["unknown", "other", "cpu", "gpu", "accelerator"] = "accelerator"
@@ -92,6 +106,8 @@ class Profile(_Table):
     operations: _Operations | None = None
     """None for all that the feature level has."""
     except_operations: _Operations = frozenset()
+    capabilities: Annotated[Capability, PlainValidator(_capabilities)] = DEFAULT_CAPABILITIES
+    compile_seconds: float = Field(0.0, ge=0, le=3600)
     launch_seconds: float = Field(0.0, ge=0, le=3600)
     transfer_bytes_per_second: float = Field(float("inf"), gt=0)
     cpu_multiply_adds_per_second: float = Field(NOMINAL_MULTIPLY_ADDS_PER_SECOND, gt=0)
@@ -131,7 +147,7 @@ class Profile(_Table):
 
 
 def stock_profiles() -> list[str]:
-    """Their names, the oldest generation first."""
+    """Their names: the generations, oldest first, and then Arm NN's backends."""
     names = (path.stem for path in _STOCK.glob("*.toml"))
     return sorted(names, key=lambda name: (not name.startswith("hidl"), name))
 
@@ -142,7 +158,9 @@ def load_profile(source: str | os.PathLike[str]) -> Profile:
     path = _STOCK / f"{source}.toml" if source in stock_profiles() else Path(source)
     with concerning(path):
         try:
-            return Profile.model_validate({"name": path.stem, **tomllib.loads(path.read_text("utf-8-sig"))})
+            table = tomllib.loads(path.read_text("utf-8-sig"))
+            _check_format(table.get("format_version", _FORMAT_VERSION))
+            return Profile.model_validate({"name": path.stem, **table})
         except OSError as failure:
             stock = ", ".join(stock_profiles())
             raise FileError(f"cannot read it ({failure.strerror}); the stock profiles are {stock}") from None
@@ -150,8 +168,16 @@ def load_profile(source: str | os.PathLike[str]) -> Profile:
             raise BadDataError("; ".join(map(_describe, failure.errors()))) from None
         except UnicodeDecodeError:
             raise BadDataError("it is not UTF-8 text; save it in that encoding") from None
+        except BadDataError:
+            raise
         except ValueError as failure:
             raise BadDataError(f"it is not valid TOML: {failure}") from None
+
+
+def _check_format(version: object) -> None:
+    """It comes before all else, since a newer format's keys would pass for misspelt ones."""
+    known = type(version) is int and version == _FORMAT_VERSION
+    require(known, f"format_version is {version!r}, and this release of nnsched reads {_FORMAT_VERSION}")
 
 
 def _describe(fault: Mapping[str, Any]) -> str:

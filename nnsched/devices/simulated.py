@@ -1,13 +1,16 @@
 """A device that gives real results behind the limits and delays of one generation of drivers."""
 
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from weakref import WeakValueDictionary
 
 from nnsched.core.errors import Error, require
 from nnsched.core.levels import FeatureLevel
 from nnsched.core.policy import ExecutionPreference
 from nnsched.devices.blocking import BlockingDevice
+from nnsched.devices.cache import CacheEntry
 from nnsched.devices.capabilities import PrepareOptions
 from nnsched.devices.cpu import CpuDevice
 from nnsched.devices.faults import Faults, Phase, Saboteur, dead
@@ -15,17 +18,23 @@ from nnsched.devices.interface import DeviceType, PreparedStep
 from nnsched.devices.levels import beyond_level, lacks
 from nnsched.devices.simulated_step import SimulatedStep
 from nnsched.graph.graph import Graph, Operation
+from nnsched.graph.types import Array
 from nnsched.memory.packing import pack_multi_axis
+from nnsched.memory.pages import address_of
 
 
 class SimulatedDevice(BlockingDevice):
-    """`profile` is a stock one, "hidl-1.0" to "hidl-1.3" or "aidl-1" to "aidl-4", or a TOML file's path.
+    """`profile` is a stock one, such as "hidl-1.0", "aidl-4" or "armnn-cl", or a TOML file's path.
 
     `name` replaces the profile's, so that two devices can share one.
     """
 
     misaligned_copies = 0
     """How many buffers it has had to copy because they missed its alignment."""
+    transferred_bytes = 0
+    """Of inputs and outputs, other than those in buffers that it had imported."""
+    compilations = cache_hits = 0
+    """How many steps it has compiled, and how many it has found in a compilation cache instead."""
 
     def __init__(self, profile: str | os.PathLike[str], *, name: str | None = None) -> None:
         from nnsched.devices.profile import load_profile  # pydantic is slow to import.
@@ -37,7 +46,9 @@ class SimulatedDevice(BlockingDevice):
         tells_of_itself = self.feature_level >= FeatureLevel.HIDL_1_2
         self.type = DeviceType[self.profile.type.upper()] if tells_of_itself else DeviceType.UNKNOWN
         self.version = self.profile.version if tells_of_itself else "UNKNOWN"
-        self.deaths = 0
+        self.capabilities, self.deaths = self.profile.capabilities, 0
+        self._imported = WeakValueDictionary[tuple[int, int], Array]()
+        self._lock, self._closed = threading.Lock(), threading.Event()
         self._cpu = CpuDevice(threads=1)
         self._saboteur = Saboteur(Faults())
         self.faults = self.profile.faults
@@ -72,8 +83,9 @@ class SimulatedDevice(BlockingDevice):
 
     def close(self) -> None:
         self._saboteur.dismiss()
+        self._closed.set()
         super().close()
-        self._saboteur = Saboteur(self.faults)  # For the next runtime to use it.
+        self._saboteur, self._closed = Saboteur(self.faults), threading.Event()  # For the next runtime.
         self._cpu.close()
 
     def supports(self, graph: Graph) -> Sequence[str | None]:
@@ -83,12 +95,37 @@ class SimulatedDevice(BlockingDevice):
 
     def prepare(self, graph: Graph, options: PrepareOptions) -> PreparedStep:
         self.suffer("prepare")
+        self._compile(graph, options.cache if self.feature_level >= FeatureLevel.HIDL_1_2 else None)
+        if self.feature_level < FeatureLevel.HIDL_1_1:
+            options = replace(options, preference=ExecutionPreference.FAST_SINGLE_ANSWER)
+        options = replace(options, packing=options.packing or pack_multi_axis, cache=None)
+        return SimulatedStep(self, graph, self._cpu.prepare(graph, options))
+
+    def _compile(self, graph: Graph, cache: CacheEntry | None) -> None:
+        """The driver's own part. An entry holds the limits that the graph passed, as those may change."""
+        listed, barred = self.profile.operations, self.profile.except_operations
+        limits = repr((None if listed is None else sorted(listed), sorted(barred))).encode()
+        if cache is not None and cache.load() == limits:
+            with self._lock:
+                self.cache_hits += 1
+            return
         for operation in graph.operations:
             if reason := self._refusal(graph, operation):
                 raise Error(f"{self.name} cannot run {operation.origin}: {reason}")
-        if self.feature_level < FeatureLevel.HIDL_1_1:
-            options = replace(options, preference=ExecutionPreference.FAST_SINGLE_ANSWER)
-        return SimulatedStep(self, graph, self._cpu.prepare(graph, replace(options, packing=pack_multi_axis)))
+        self._closed.wait(self.profile.compile_seconds)
+        with self._lock:
+            self.compilations += 1
+        if cache is not None:
+            cache.store(limits)
+
+    def import_buffer(self, buffer: Array) -> None:
+        self._imported[address_of(buffer), buffer.nbytes] = buffer
+
+    def transfer(self, arrays: Iterable[Array]) -> int:
+        """How many of the arrays' bytes must be moved to or from the device."""
+        moved = sum(each.nbytes for each in arrays if (address_of(each), each.nbytes) not in self._imported)
+        self.transferred_bytes += moved  # Only the device's one thread comes here.
+        return moved
 
     def _refusal(self, graph: Graph, operation: Operation) -> str | None:
         level, kind, listed = self.feature_level, operation.kind, self.profile.operations

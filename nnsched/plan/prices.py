@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
 
+from nnsched.devices.capabilities import Capability
 from nnsched.devices.interface import Costs, Device
 from nnsched.devices.prediction import performance_of, repeats, seconds_for
+from nnsched.devices.weights import constant_weights
 from nnsched.devices.workload import workloads
 from nnsched.graph.graph import Graph, Operation
 from nnsched.graph.types import TensorType
@@ -67,4 +69,8 @@ class Prices:
         per_second = Price(min(figures.time, _WORST_CLAIM), min(figures.power, _WORST_CLAIM))
         alone = Price().plus(per_second, seconds_for(workload.alone, costs.rates))
         fused = Price().plus(per_second, seconds_for(workload.fused, costs.rates)) if workload.host else alone
+        if Capability.CONSTANT_TENSORS_AS_INPUTS in device.capabilities:  # They travel with every request.
+            moved = sum(value.nbytes for value in constant_weights(graph, [operation]).values())
+            per_byte = Price(costs.transfer_seconds_per_byte, costs.transfer_seconds_per_byte)
+            alone, fused = alone.plus(per_byte, moved), fused.plus(per_byte, moved)
         return Quote(alone, workload.host, fused)

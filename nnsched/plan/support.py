@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from nnsched.core.errors import BadDataError, Error
 from nnsched.core.levels import FeatureLevel
+from nnsched.devices.capabilities import Capability
 from nnsched.devices.interface import Device
 from nnsched.devices.levels import beyond_level
+from nnsched.devices.weights import late_weights
 from nnsched.graph.graph import Graph, Operation, Origin
 from nnsched.model.delegate import offer
 from nnsched.plan.bodies import all_graphs
@@ -71,6 +73,8 @@ def _ask(device: Device, graph: Graph) -> Answers:
             reasons[part] = withheld(offered.graph if operation in offered.parts else graph, part, level)
     answers = dict(_show(device, offered.graph, reasons))
     answers |= {each: _first_refusal(answers, parts) for each, parts in offered.parts.items()}
+    if Capability.NON_CONST_WEIGHTS not in device.capabilities:
+        answers |= {each: late_weights(graph, each) for each in graph.operations if answers[each] is None}
     return {operation: answers[operation] for operation in graph.operations}
 
 

@@ -26,9 +26,8 @@ def shaped(source: Source, shapes: InputShapes | None) -> tuple[Model, Graph]:
     """The model, and its graph for these input shapes."""
     model = source if isinstance(source, Model) else load(source)
     with concerning(model.name):
-        return model, model.graph if shapes is None else with_shapes(
-            model.graph, compile_shapes(model, shapes)
-        )
+        graph = model.graph if shapes is None else with_shapes(model.graph, compile_shapes(model, shapes))
+    return model, graph
 
 
 def assemble(

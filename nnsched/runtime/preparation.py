@@ -10,9 +10,12 @@ from nnsched.devices.cache import CacheEntry, fingerprint
 from nnsched.devices.capabilities import Capability, PrepareOptions
 from nnsched.devices.interface import Device, PreparedStep
 from nnsched.devices.unsigned import with_conversions
+from nnsched.devices.weights import WeightedStep, without_weights
 from nnsched.graph.graph import Graph
 from nnsched.memory.packing import strategy_for
+from nnsched.memory.preference import device_preference
 from nnsched.model.delegate import offer
+from nnsched.runtime.serial import SerialStep
 
 
 def prepare(
@@ -23,9 +26,16 @@ def prepare(
             if not graph.tensors[index].type.is_static:
                 raise Error(f"the size of {graph.describe(index)} is unknown, which needs feature level 29")
     offered = offer(graph, device.feature_level).graph
-    prepared = device.prepare(offered, _options(device, offered, preference, cache))
+    lifts = Capability.CONSTANT_TENSORS_AS_INPUTS in device.capabilities
+    shown, weights = without_weights(offered) if lifts else (offered, [])
+    prepared = device.prepare(shown, _options(device, shown, preference, cache))
     if not isinstance(prepared, PreparedStep):
         raise Error(f"prepare() must give a PreparedStep, not {prepared!r}")
+    if weights:
+        alignment = device_preference(device.feature_level, prepared.preference).alignment
+        prepared = WeightedStep(prepared, weights, alignment)
+    if Capability.ASYNC_EXECUTION not in device.capabilities:
+        prepared = SerialStep(prepared)
     return with_conversions(prepared, graph, offered)
 
 

@@ -6,13 +6,17 @@ import pytest
 
 import nnsched
 from nnsched.core.errors import BadDataError, FileError
-from nnsched.devices import DeviceType, FeatureLevel, Kind, Performance, SimulatedDevice
+from nnsched.devices import Capability, DeviceType, FeatureLevel, Kind, Performance, SimulatedDevice
 from nnsched.devices.profile import stock_profiles
+from nnsched.ops.registry import signature_of
 
 PROFILE = """\
 name = "Gerät"
 feature_level = 31
 type = "gpu"
+format_version = 1
+version = "2.1"
+capabilities = { async_execution = false, pre_import_io_tensors = true }
 [performance]
 default = { time = 2 }
 float32 = { time = 0.5, power = 0.25 }
@@ -20,13 +24,33 @@ float32 = { time = 0.5, power = 0.25 }
 
 
 def test_stock_profiles_cover_each_level_and_newer_ones_claim_more():
-    devices = [SimulatedDevice(name) for name in stock_profiles()]
-    assert [device.name for device in devices] == stock_profiles()
+    generations = [name for name in stock_profiles() if not name.startswith("armnn")]
+    devices = [SimulatedDevice(name) for name in generations]
+    assert [device.name for device in devices] == generations
     assert [device.feature_level for device in devices] == list(FeatureLevel)
     times = [1.0, *(device.costs.by_kind[Kind.FLOAT32].time for device in devices)]
     assert times == sorted(set(times), reverse=True)
     assert all("illustration" in device.profile.description for device in devices)
     assert [device.type for device in devices[1:3]] == [DeviceType.UNKNOWN, DeviceType.ACCELERATOR]
+
+
+@pytest.mark.parametrize(
+    ("name", "type_", "capabilities"),
+    [
+        ("armnn-ref", DeviceType.CPU, ["NON_CONST_WEIGHTS", "ASYNC_EXECUTION", "CONSTANT_TENSORS_AS_INPUTS"]),
+        ("armnn-neon", DeviceType.CPU, []),
+        ("armnn-cl", DeviceType.GPU, ["PROTECTED_CONTENT_ALLOCATION"]),
+    ],
+)
+def test_arm_nns_backends_share_68_operations_and_differ_in_capabilities(name, type_, capabilities):
+    device = SimulatedDevice(name)
+    assert (device.type, device.feature_level) == (type_, 29)
+    assert [each.name for each in device.capabilities] == capabilities
+    operations = device.profile.operations
+    assert len(operations) == 68
+    assert operations == SimulatedDevice("armnn-ref").profile.operations
+    assert operations.isdisjoint({"TILE", "SPLIT", "POW"})
+    assert all(signature_of(kind).introduced <= 29 for kind in operations)
 
 
 def test_two_devices_share_a_profile_under_their_own_names():
@@ -38,7 +62,8 @@ def test_a_profile_loads_as_people_save_it(tmp_path, encoding, newline):
     path = tmp_path / "npu.toml"
     path.write_text(PROFILE, encoding, newline=newline)
     device = SimulatedDevice(path)
-    assert (device.name, device.type) == ("Gerät", DeviceType.GPU)
+    assert (device.name, device.type, device.version) == ("Gerät", DeviceType.GPU, "2.1")
+    assert device.capabilities == Capability.NON_CONST_WEIGHTS | Capability.PRE_IMPORT_IO_TENSORS
     assert device.costs.relaxed == device.costs.by_kind[Kind.FLOAT32] == Performance(0.5, 0.25)
     assert device.costs.loop == device.costs.by_kind[Kind.QINT8] == Performance(2, 1)
 
@@ -53,6 +78,11 @@ def test_a_profile_loads_as_people_save_it(tmp_path, encoding, newline):
         (b"feature_level = 31\noperations = ['CONV2D']", "did you mean 'CONV_2D'"),
         (b"feature_level = 31\nmemory.padding = 48", "padding must be a power of two"),
         (b"feature_level = 30\nmemory.padding = 64", "feature level 31 or more"),
+        (b"feature_level = 29\ncapabilities.AsyncExecution = true", "did you mean 'async_execution'"),
+        (b"feature_level = 29\ncapabilities.async_execution = 'no'", "async_execution must be true or false"),
+        (b"feature_level = 29\ncapabilities = ['async_execution']", "capabilities: it must be a table"),
+        (b"format_version = 2\nnew_key = 1", "format_version is 2, and this release of nnsched reads 1"),
+        (b"format_version = true\nfeature_level = 29", "format_version is True"),
         (b"feature_level = 32", "feature_level: .*27, 28"),
         (b"", "feature_level: Field required"),
         (b"feature_level =", "not valid TOML"),

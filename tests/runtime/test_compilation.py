@@ -125,6 +125,18 @@ async def test_fallback_stays_within_the_runtimes_devices(open_runtime, driver, 
         await (await open_runtime(driver, FakeDevice("picky", takes={"ABS"})).compile(plus_one())).run(X)
 
 
+async def test_a_device_that_failed_lately_is_planned_with_only_if_it_is_needed(open_runtime, driver):
+    runtime = open_runtime(driver, FakeDevice("other", takes={"ADD", "ABS"}))
+    net, driver.fails = await runtime.compile(plus_one()), {"run"}
+    assert (await net.run(X)).fallbacks
+    driver.fails = set()
+    runtime._health.vitals[driver].backoff.objection = lambda _: Error("run broke")  # However slow the test.
+    assert names((await runtime.compile(plus_one())).plan) == ["other"]
+    needing = await runtime.compile(three_steps())
+    assert (names(needing.plan)[-1], needing.plan.fallbacks) == ("driver", ())
+    assert (await needing.run(X))[0].tolist() == [4, 6, 8]
+
+
 async def test_after_a_failure_to_prepare_android_uses_the_cpu_alone(open_runtime, driver, device):
     driver.fails = {"prepare"}
     runtime = open_runtime(driver, FakeDevice("other", figure=0.7), device)
