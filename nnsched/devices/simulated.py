@@ -10,15 +10,17 @@ from nnsched.core.errors import Error, require
 from nnsched.core.levels import FeatureLevel
 from nnsched.core.policy import ExecutionPreference
 from nnsched.devices.blocking import BlockingDevice
+from nnsched.devices.buffer import DeviceBuffer
 from nnsched.devices.cache import CacheEntry
 from nnsched.devices.capabilities import PrepareOptions
 from nnsched.devices.cpu import CpuDevice
 from nnsched.devices.faults import Faults, Phase, Saboteur, dead
 from nnsched.devices.interface import DeviceType, PreparedStep
 from nnsched.devices.levels import beyond_level, lacks
+from nnsched.devices.simulated_buffer import SimulatedBuffer
 from nnsched.devices.simulated_step import SimulatedStep
 from nnsched.graph.graph import Graph, Operation
-from nnsched.graph.types import Array
+from nnsched.graph.types import Array, TensorType
 from nnsched.memory.packing import pack_multi_axis
 from nnsched.memory.pages import address_of
 
@@ -32,7 +34,9 @@ class SimulatedDevice(BlockingDevice):
     misaligned_copies = 0
     """How many buffers it has had to copy because they missed its alignment."""
     transferred_bytes = 0
-    """Of inputs and outputs, other than those in buffers that it had imported."""
+    """What its runs have moved to or from it. Its own memory, and a buffer that it imported, move nothing."""
+    warm_launches = 0
+    """How many requests came by a burst or a binding that it had met before, and so launched sooner."""
     compilations = cache_hits = 0
     """How many steps it has compiled, and how many it has found in a compilation cache instead."""
 
@@ -117,6 +121,9 @@ class SimulatedDevice(BlockingDevice):
             self.compilations += 1
         if cache is not None:
             cache.store(limits)
+
+    def allocate(self, type_: TensorType) -> DeviceBuffer | None:
+        return SimulatedBuffer(self, type_) if self.feature_level >= FeatureLevel.HIDL_1_3 else None
 
     def import_buffer(self, buffer: Array) -> None:
         self._imported[address_of(buffer), buffer.nbytes] = buffer

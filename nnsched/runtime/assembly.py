@@ -11,7 +11,7 @@ from nnsched.model.model import Model
 from nnsched.ops.inference import with_shapes
 from nnsched.runtime.arguments import compile_shapes
 from nnsched.runtime.compilation import CompileOptions, compile_graph
-from nnsched.runtime.dispatch import Spares
+from nnsched.runtime.dispatcher import Spares
 from nnsched.runtime.independence import row_shapes
 from nnsched.runtime.launcher import Launcher
 from nnsched.runtime.lifetime import Lifetime

@@ -187,7 +187,10 @@ class Runtime:
         if deadline is not None and deadline <= time.monotonic():
             raise late
         lifetime, others = self._lifetime, self._usable() if options.may_fall_back else []
-        spares = Spares(others, options.preference, lifetime.background, self._health, options.measured)
+        explicit = options.devices is not self.devices
+        spares = Spares(
+            others, options.preference, lifetime.background, self._health, self._measured, explicit
+        )
         work = partial(assemble, source, shapes, max_batch, options, spares, lifetime)
         job = lifetime.background.start(work, discard)
         if deadline is not None:
