@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from nnsched.cli import bench, check, demo, devices, explain, run, terminal, verify, warm
+from nnsched.cli import bench, build_abi, check, demo, devices, explain, run, terminal, verify, warm
 from nnsched.core.errors import as_error
 
 _app = typer.Typer(
@@ -17,7 +17,7 @@ _app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _WITH_A_MODEL = run.run, explain.explain, verify.verify, bench.bench, warm.warm
-for _command in (demo.demo, *_WITH_A_MODEL, devices.devices, check.check):
+for _command in (demo.demo, *_WITH_A_MODEL, devices.devices, check.check, build_abi.build_abi):
     _app.command()(_command)
 
 

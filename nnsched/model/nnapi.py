@@ -8,9 +8,9 @@ import numpy as np
 
 from nnsched.core.errors import BadDataError, concerning, require
 from nnsched.graph.graph import FromTensor, Graph, Operation, Origin, Tensor
-from nnsched.graph.structure import check_size, in_run_order
+from nnsched.graph.structure import check_size, check_structure, in_run_order
 from nnsched.graph.types import ChannelScales, Kind, TensorType, are_compatible
-from nnsched.ops.calls import attribute_value, feature_level
+from nnsched.ops.calls import attribute_value, call_of, check_call, feature_level, matching_types
 from nnsched.ops.inference import checked
 from nnsched.ops.registry import signature_of
 from nnsched.ops.signature import Form, Param, Signature
@@ -34,6 +34,7 @@ TENSOR_KINDS = {
     "TENSOR_QUANT16_SYMM": Kind.QSYMM16,
     "TENSOR_QUANT16_ASYMM": Kind.QUINT16,
 }
+_NOT_ALLOWED = "NNAPI does not allow these types, ranks or arguments"
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +48,11 @@ class Operand:
     channels: ChannelScales | None = None
     value: bytes | Graph | None = None
     omitted: bool = False
+
+    @property
+    def is_free(self) -> bool:
+        """Whether it gets its value in a run."""
+        return self.value is None and not self.omitted and self.type != "MODEL"
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +71,16 @@ def graph_from_nnapi(
     relaxed: bool = False,
 ) -> Graph:
     """A checked graph whose tensors have the operands' indices."""
+    return replace(checked_as_nnapi(stated_graph(operands, operations, inputs, outputs)), relaxed=relaxed)
+
+
+def stated_graph(
+    operands: Sequence[Operand],
+    operations: Sequence[PositionalOperation],
+    inputs: Sequence[int],
+    outputs: Sequence[int],
+) -> Graph:
+    """A graph whose structure is sound. Its shapes and values are yet to be checked."""
     require(operations, "a model needs at least one operation")
     require(len({*inputs, *outputs}) == len(inputs) + len(outputs), "inputs and outputs must all differ")
     tensors = []
@@ -76,16 +92,45 @@ def graph_from_nnapi(
         origin = Origin(index, operation.kind)
         with concerning(origin):
             decoded.append(_decode(operation, origin, operands, tensors))
-    graph = checked(Graph(tuple(tensors), in_run_order(decoded), tuple(inputs), tuple(outputs)))
+    graph = Graph(tuple(tensors), in_run_order(decoded), tuple(inputs), tuple(outputs))
+    check_structure(graph)
     for index in (*inputs, *outputs):
-        operand = operands[index]
-        free = operand.value is None and not operand.omitted and operand.type != "MODEL"
-        require(free, f"operand {index} is constant, omitted or a model, so it cannot be an input or output")
+        check_free(operands, index)
+    return graph
+
+
+def check_free(operands: Sequence[Operand], index: int) -> None:
+    free = operands[index].is_free
+    require(free, f"operand {index} is constant, omitted or a model, so it cannot be an input or output")
+
+
+def checked_as_nnapi(stated: Graph) -> Graph:
+    graph = checked(stated)
     for each in graph.operations:
         with concerning(each.origin):
-            require(feature_level(graph, each), "NNAPI does not allow these types, ranks or arguments")
+            require(feature_level(graph, each), _NOT_ALLOWED)
             _check_subgraph_shapes(graph, each)
-    return replace(graph, relaxed=relaxed)
+    return graph
+
+
+def check_signature(kind: str, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> None:
+    """What can be told of one operation while its operands may yet be given values, or be omitted."""
+    given = [each if each.type == "MODEL" else replace(each, value=None) for each in (*inputs, *outputs)]
+    tensors, indices = tuple(map(_tensor, given)), tuple(range(len(given)))
+    positional = PositionalOperation(kind, indices[: len(inputs)], indices[len(inputs) :])
+    operation = _decode(positional, Origin(0, kind), given, tensors)
+    graph = Graph(tensors, (operation,), (), ())
+    signature, call = signature_of(kind), call_of(graph, operation)
+    counts = signature.outputs or [len(outputs) or 1]
+    require(len(outputs) in counts, f"it cannot have {len(outputs)} outputs")
+    row = matching_types(signature, call)
+    require(row and row.level, _NOT_ALLOWED)
+    # An operand that will be omitted usually has no shape, and one with scales may not have them yet.
+    if all(
+        each.is_static and (each.kind is not Kind.QCHANNEL8 or each.channels) for each in call.inputs if each
+    ):
+        check_call(signature, call)
+        require(feature_level(graph, operation), _NOT_ALLOWED)
 
 
 def _check_subgraph_shapes(graph: Graph, operation: Operation) -> None:

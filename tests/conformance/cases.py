@@ -8,8 +8,8 @@ from functools import cache
 
 import numpy as np
 
-from nnsched.graph.types import ChannelScales, Kind
-from nnsched.model.nnapi import Operand, PositionalOperation, graph_from_nnapi, tensor_type
+from nnsched.graph.types import ChannelScales
+from nnsched.model.nnapi import SCALAR_KINDS, TENSOR_KINDS, Operand, PositionalOperation, graph_from_nnapi
 from tests.data import data_path
 
 UNSIGNED_ONLY = {"CAST", "HASHTABLE_LOOKUP", "LSH_PROJECTION", "PAD_V2", "QUANTIZED_16BIT_LSTM"}
@@ -69,15 +69,19 @@ def graph_of(case):
     return _graph(case, case["main"], case["main"]["outputs"] if case.get("unknown_outputs") else ())
 
 
-def _array(case, operand):
-    kind = tensor_type(_operand(case, operand)).kind
-    flat = np.frombuffer(_bytes(operand), np.uint8 if kind is Kind.BOOL else kind.dtype)
-    return flat.astype(kind.dtype).reshape(operand["dimensions"])
+def dtype_of(operand):
+    return (SCALAR_KINDS | TENSOR_KINDS)[operand["type"]].dtype
+
+
+def _array(operand):
+    dtype = dtype_of(operand)
+    flat = np.frombuffer(_bytes(operand), np.uint8 if dtype.kind == "b" else dtype)
+    return flat.astype(dtype).reshape(operand["dimensions"])
 
 
 def inputs_of(case):
     operands = [case["main"]["operands"][index] for index in case["main"]["inputs"]]
-    return [_array(case, operand) if operand["data"] else None for operand in operands]
+    return [_array(operand) if operand["data"] else None for operand in operands]
 
 
 def with_unknown_outputs(case):
@@ -119,7 +123,7 @@ def check_outputs(case, outputs):
         operand = case["main"]["operands"][index]
         if operand["ignored"]:
             continue
-        expected = _array(case, operand)
+        expected = _array(operand)
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
         if case["expected_multinomial_tolerance"]:
             _check_samples(case, actual)
@@ -130,7 +134,7 @@ def check_outputs(case, outputs):
 
 
 def _check_samples(case, samples):
-    logits = _array(case, case["main"]["operands"][case["main"]["operations"][0]["inputs"][0]]).astype(float)
+    logits = _array(case["main"]["operands"][case["main"]["operations"][0]["inputs"][0]]).astype(float)
     for row, drawn in zip(logits, samples, strict=True):
         odds = np.exp(row - row.max())
         shares = np.bincount(drawn, minlength=len(row)) / len(drawn)
