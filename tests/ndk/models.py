@@ -5,7 +5,6 @@ from contextlib import contextmanager
 import numpy as np
 
 from nnsched.devices import Faults
-
 from tests.ndk.client import D, ask, call, code_of, counted, device_named, do, listed, operand
 
 X = np.array([1, -2, 3, -4], np.float32)

@@ -1,14 +1,20 @@
 import ctypes
-from contextlib import contextmanager
 
 import pytest
 
 from nnsched import ExecutionPreference, Priority
-from nnsched.devices import Faults
-from nnsched.ndk import handles
-from nnsched.ndk.compilation import Compilation
 from tests.ndk.client import FAILED, LATE, OK, D, S, ask, call, device_named, do, listed, operand, refusal
-from tests.ndk.models import X, compilation_of, compiled, connect, failed_compilation, finished, model_with, ready, suffering, unary
+from tests.ndk.models import (
+    X,
+    compilation_of,
+    compiled,
+    connect,
+    failed_compilation,
+    model_with,
+    ready,
+    suffering,
+    unary,
+)
 
 pytestmark = pytest.mark.usefixtures("drivers")
 
@@ -30,13 +36,20 @@ def test_creating_needs_a_finished_model_and_distinct_devices():
 
 @pytest.mark.parametrize("make", [lambda: compiled(None, "aidl-4"), failed_compilation])
 def test_nothing_is_set_after_the_finish(make):
-    calls = {"setPreference": [1], "setPriority": [100], "setTimeout": [1], "setCaching": [b".", TOKEN], "finish": []}
+    calls = {
+        "setPreference": [1],
+        "setPriority": [100],
+        "setTimeout": [1],
+        "setCaching": [b".", TOKEN],
+        "finish": [],
+    }
     compilation = make()
     assert {call(f"Compilation_{name}", compilation, *rest) for name, rest in calls.items()} == {S}
 
 
 @pytest.mark.parametrize(
-    ("setter", "good", "bad"), [("Preference", [0, 1, 2], [-1, 3]), ("Priority", [90, 100, 110], [0, 99, 111])]
+    ("setter", "good", "bad"),
+    [("Preference", [0, 1, 2], [-1, 3]), ("Priority", [90, 100, 110], [0, 99, 111])],
 )
 def test_only_the_listed_codes_are_taken(setter, good, bad):
     codes = [call(f"Compilation_set{setter}", compilation_of(), value) for value in good + bad]
@@ -60,7 +73,9 @@ def test_the_preference_and_the_priority_reach_the_device(drivers, monkeypatch):
     assert seen == [ExecutionPreference.LOW_POWER, Priority.HIGH]
 
 
-@pytest.mark.parametrize(("device", "timeouts", "code"), [("aidl-4", [1], LATE), ("aidl-4", [1, 0], OK), ("hidl-1.2", [1], OK)])
+@pytest.mark.parametrize(
+    ("device", "timeouts", "code"), [("aidl-4", [1], LATE), ("aidl-4", [1, 0], OK), ("hidl-1.2", [1], OK)]
+)
 def test_a_timeout_counts_from_level_30_until_it_is_cleared(device, timeouts, code):
     compilation = compilation_of(None, device)
     for nanoseconds in timeouts:

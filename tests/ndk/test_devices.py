@@ -9,7 +9,9 @@ from tests.ndk.client import OK, D, ask, call, device_named, devices, refusal
 
 def listing():
     def described(device):
-        texts = (ask(f"Device_get{each}", device, as_=ctypes.c_char_p).decode() for each in ("Name", "Version"))
+        texts = (
+            ask(f"Device_get{each}", device, as_=ctypes.c_char_p).decode() for each in ("Name", "Version")
+        )
         level = ask("Device_getFeatureLevel", device, as_=ctypes.c_int64)
         return (*texts, ask("Device_getType", device, as_=ctypes.c_int32), level)
 
@@ -17,7 +19,9 @@ def listing():
 
 
 def test_the_runtime_tells_its_level_and_loop_timeouts():
-    answers = [call(f"_get{each}") for each in ("RuntimeFeatureLevel", "DefaultLoopTimeout", "MaximumLoopTimeout")]
+    answers = [
+        call(f"_get{each}") for each in ("RuntimeFeatureLevel", "DefaultLoopTimeout", "MaximumLoopTimeout")
+    ]
     assert answers == [1000008, 2 * 10**9, 15 * 10**9]
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from nnsched import ResultCode
-from tests.ndk import client
 from tests.ndk.client import FAILED, LATE, OK, SHORT, D, S, ask, call, do, listed, refusal
 from tests.ndk.models import X, compiled, endless, ready, suffering, unary
 
@@ -78,7 +77,9 @@ def test_a_fenced_execution_is_in_computation_until_its_event_is_waited_for():
     execution, _ = ready(compiled(None, "aidl-4"), ("setReusable", True))
     assert polled(event := after(execution), -1) == "signalled"
     call("Execution_free", execution)
-    assert call("Execution_compute", execution) == refusal("Execution_getOutputOperandRank", execution, 0) == S
+    assert (
+        call("Execution_compute", execution) == refusal("Execution_getOutputOperandRank", execution, 0) == S
+    )
     assert refusal("Execution_startCompute", execution) == refusal(FENCED, execution, None, 0, 0) == S
     do("Event_wait", event)
     do("Execution_compute", execution)

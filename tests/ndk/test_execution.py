@@ -5,7 +5,21 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.ndk.client import FAILED, LATE, OK, SHORT, D, S, ask, call, do, operand, output_shape, refusal, shared
+from tests.ndk.client import (
+    FAILED,
+    LATE,
+    OK,
+    SHORT,
+    D,
+    S,
+    ask,
+    call,
+    do,
+    operand,
+    output_shape,
+    refusal,
+    shared,
+)
 from tests.ndk.models import X, compiled, connect, endless, model_with, ready, suffering, unary
 
 pytestmark = pytest.mark.usefixtures("drivers")
@@ -30,7 +44,13 @@ def test_an_argument_is_checked_and_is_set_once(side, set_argument):
     bad_types = [operand(5), operand(0), operand(), operand(4, 1), operand(4, type=99)]
     for index, type_, length in [(1, None, 16), (-1, None, 16), *((0, each, 16) for each in bad_types)]:
         assert set_argument(execution, side, index, type_, length) == D
-    assert [set_argument(execution, side, 0, None, length) for length in (0, 12, 20, 16, 16)] == [D, D, D, OK, S]
+    assert [set_argument(execution, side, 0, None, length) for length in (0, 12, 20, 16, 16)] == [
+        D,
+        D,
+        D,
+        OK,
+        S,
+    ]
     assert set_argument(execution, side, 0, operand(5), 16) == D
 
 
@@ -44,7 +64,9 @@ def test_padding_allows_longer_arguments_if_it_is_enabled_first(side, set_argume
 
 def test_only_an_output_may_have_an_incomplete_shape(set_argument):
     execution = ask("Execution_create", compiled(unary(source=(0, 2), result=())))
-    assert [set_argument(execution, "Input", 0, each, 16) for each in (None, operand(0, 2), operand(2, 2))] == [D, D, OK]
+    assert [
+        set_argument(execution, "Input", 0, each, 16) for each in (None, operand(0, 2), operand(2, 2))
+    ] == [D, D, OK]
     assert set_argument(execution, "Output", 0, None, 64) == OK
     do("Execution_compute", execution)
     assert output_shape(execution) == (2, 2)
@@ -53,7 +75,10 @@ def test_only_an_output_may_have_an_incomplete_shape(set_argument):
 @each_side
 def test_a_region_must_lie_within_its_memory(side):
     execution, memory = ask("Execution_create", compiled()), shared(bytes(32))[0]
-    codes = [call(f"Execution_set{side}FromMemory", execution, 0, None, memory, at, 16) for at in (17, 2**64 - 1, 16)]
+    codes = [
+        call(f"Execution_set{side}FromMemory", execution, 0, None, memory, at, 16)
+        for at in (17, 2**64 - 1, 16)
+    ]
     assert codes == [D, D, OK]
 
 
@@ -69,7 +94,9 @@ def test_arguments_are_borrowed_at_any_address_and_nothing_beside_them_is_writte
 
 def test_null_omits_an_argument():
     model = model_with(operand(1, 4), operand(0, type="TENSOR_INT32"), operand(4), operand(4))
-    execution, result = ready(compiled(connect(model, [("SQUEEZE", [0, 1], [2]), ("NEG", [2], [3])], [0, 1], [3, 2])))
+    execution, result = ready(
+        compiled(connect(model, [("SQUEEZE", [0, 1], [2]), ("NEG", [2], [3])], [0, 1], [3, 2]))
+    )
     do("Execution_setInput", execution, 1, None, None, 0)
     do("Execution_setOutput", execution, 1, None, None, 0)
     do("Execution_compute", execution)
@@ -86,7 +113,9 @@ def launch(way, compilation, execution):
     return call(f"Execution_{way}", execution, *more, ctypes.byref(event)) or call("Event_wait", event)
 
 
-each_way = pytest.mark.parametrize("way", ["compute", "burstCompute", "startCompute", "startComputeWithDependencies"])
+each_way = pytest.mark.parametrize(
+    "way", ["compute", "burstCompute", "startCompute", "startComputeWithDependencies"]
+)
 
 
 @each_way
@@ -99,7 +128,13 @@ def test_only_a_reusable_execution_is_launched_again_and_none_is_changed(way, re
     result[:] = 0
     assert launch(way, compilation, execution) == (OK if reusable else S)
     assert result.any() == reusable
-    for name in ("enableInputAndOutputPadding", "setReusable", "setMeasureTiming", "setTimeout", "setLoopTimeout"):
+    for name in (
+        "enableInputAndOutputPadding",
+        "setReusable",
+        "setMeasureTiming",
+        "setTimeout",
+        "setLoopTimeout",
+    ):
         assert call(f"Execution_{name}", execution, 1) == S
     for side in ("Input", "Output"):
         assert call(f"Execution_set{side}", execution, 9, None, ROOM, 16) == S
@@ -126,10 +161,14 @@ def test_a_loop_timeout_is_clamped():
 
 
 @each_way
-@pytest.mark.parametrize(("device", "timeouts", "code"), [("aidl-4", [1], LATE), ("aidl-4", [1, 0], OK), ("hidl-1.2", [1], OK)])
+@pytest.mark.parametrize(
+    ("device", "timeouts", "code"), [("aidl-4", [1], LATE), ("aidl-4", [1, 0], OK), ("hidl-1.2", [1], OK)]
+)
 def test_a_timeout_counts_from_level_30_until_it_is_cleared(way, device, timeouts, code):
     compilation = compiled(None, device)
-    assert launch(way, compilation, ready(compilation, *(("setTimeout", each) for each in timeouts))[0]) == code
+    assert (
+        launch(way, compilation, ready(compilation, *(("setTimeout", each) for each in timeouts))[0]) == code
+    )
 
 
 @pytest.mark.parametrize("setter", ["setTimeout", "setMeasureTiming"])

@@ -23,7 +23,9 @@ def program(source):
     folder = library_path().parent
     linking = [f"-L{folder}", f"-Wl,-rpath,{folder}", "-lneuralnetworks", "-pthread"]
     target = folder / Path(source).stem
-    subprocess.run(["cc", "-Wall", "-Werror", ROOT / source, f"-I{folder}/include", *linking, "-o", target], check=True)
+    subprocess.run(
+        ["cc", "-Wall", "-Werror", ROOT / source, f"-I{folder}/include", *linking, "-o", target], check=True
+    )
     return target
 
 
@@ -78,7 +80,9 @@ ctypes.CDLL(None).__cxa_atexit(late, ctypes.c_void_p(compilation), None)
 
 def test_a_python_host_gets_its_interrupt_and_may_fork_and_free_after_its_end():
     library_path()
-    status, printed, complaints = run("/usr/bin/env", f"PATH={os.environ['PATH']}", sys.executable, "-c", PYTHON_HOST)
+    status, printed, complaints = run(
+        "/usr/bin/env", f"PATH={os.environ['PATH']}", sys.executable, "-c", PYTHON_HOST
+    )
     assert (status, printed, complaints) == (0, "interrupted True\nTrue True\n", "")
 
 

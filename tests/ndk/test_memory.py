@@ -8,7 +8,17 @@ import pytest
 
 from nnsched import ResultCode
 from tests.ndk.client import FAILED, OK, D, S, ask, call, counted, do, operand, refusal, shared
-from tests.ndk.models import X, compilation_of, compiled, connect, failed_compilation, memory_for, model_with, suffering, unary
+from tests.ndk.models import (
+    X,
+    compilation_of,
+    compiled,
+    connect,
+    failed_compilation,
+    memory_for,
+    model_with,
+    suffering,
+    unary,
+)
 
 pytestmark = pytest.mark.usefixtures("drivers")
 
@@ -51,7 +61,14 @@ def test_a_role_must_agree_with_the_others(side):
 def test_dimensions_are_merged():
     desc = ask("MemoryDesc_create")
     given = [(0, 2), (), (3, 0), (3,), (4, 2), (3, 2)]
-    assert [call("MemoryDesc_setDimensions", desc, *counted(each)) for each in given] == [OK, OK, OK, D, D, OK]
+    assert [call("MemoryDesc_setDimensions", desc, *counted(each)) for each in given] == [
+        OK,
+        OK,
+        OK,
+        D,
+        D,
+        OK,
+    ]
     assert call("MemoryDesc_addInputRole", desc, compiled(unary(source=(4, 0), result=())), 0, 1) == D
     do("MemoryDesc_addInputRole", desc := ask("MemoryDesc_create"), compiled(), 0, 1)
     assert call("MemoryDesc_setDimensions", desc, *counted([5])) == D
@@ -93,7 +110,11 @@ def test_descriptor_memory_serves_whole_and_in_its_roles(side):
     for stranger in (memory_for(compilation, other), memory_for(compiled(), side)):
         assert call(setter, execution, 0, None, stranger, 0, 0) == D
     memory = memory_for(compilation, side)
-    assert [call(setter, execution, 0, None, memory, *each) for each in [(0, 16), (4, 0), (0, 0)]] == [D, D, OK]
+    assert [call(setter, execution, 0, None, memory, *each) for each in [(0, 16), (4, 0), (0, 0)]] == [
+        D,
+        D,
+        OK,
+    ]
 
 
 @pytest.mark.parametrize("on", [(), ("aidl-4",)])
@@ -102,7 +123,10 @@ def test_descriptor_memory_is_read_only_after_it_was_written(on):
     first, second, third = (memory_for(compilation, "Input", "Output") for _ in range(3))
     assert call("Execution_compute", between(compilation, first, second)) == FAILED
     assert refusal("Execution_startCompute", between(compilation, first, second)) == FAILED
-    assert refusal("Execution_startComputeWithDependencies", between(compilation, first, second), None, 0, 0) == FAILED
+    assert (
+        refusal("Execution_startComputeWithDependencies", between(compilation, first, second), None, 0, 0)
+        == FAILED
+    )
     assert call("Memory_copy", first, first) == call("Memory_copy", first, second) == D
     do("Memory_copy", shared(X)[0], first)
     event = ctypes.c_void_p(ask("Execution_startCompute", between(compilation, first, second)))
@@ -147,7 +171,9 @@ def test_memory_that_is_read_only_is_never_written():
     assert call("Memory_copy", shared(-X)[0], memory) == ResultCode.UNMAPPABLE
     execution = ask("Execution_create", compiled())
     do("Execution_setInput", execution, 0, None, X, 16)
-    assert call("Execution_setOutputFromMemory", execution, 0, None, memory, 0, 16) or call("Execution_compute", execution)
+    assert call("Execution_setOutputFromMemory", execution, 0, None, memory, 0, 16) or call(
+        "Execution_compute", execution
+    )
     assert contents(memory) == view.view(np.float32).tolist() == X.tolist()
 
 
@@ -155,7 +181,14 @@ def test_a_file_is_mapped_from_its_offset_and_may_then_be_closed(tmp_path):
     (path := tmp_path / "weights").write_bytes(bytes(mmap.PAGESIZE) + X.tobytes())
     with path.open("rb") as file:
         fd, page = file.fileno(), mmap.PAGESIZE
-        bad = (16, 1, -1, 0), (16, 1, 99999, 0), (0, 1, fd, 0), (17, 1, fd, page), (16, 3, fd, 0), (16, 4, fd, 0)
+        bad = (
+            (16, 1, -1, 0),
+            (16, 1, 99999, 0),
+            (0, 1, fd, 0),
+            (17, 1, fd, page),
+            (16, 3, fd, 0),
+            (16, 4, fd, 0),
+        )
         for arguments in (*bad, (2**64 - 1, 1, fd, 0), (16, 1, fd, 2**64 - page)):
             assert refusal("Memory_createFromFd", *arguments) == FAILED, arguments
         memory = ask("Memory_createFromFd", 16, mmap.PROT_READ, fd, page)

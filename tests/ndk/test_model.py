@@ -1,8 +1,33 @@
 import numpy as np
 import pytest
 
-from tests.ndk.client import OK, D, S, ask, call, code_of, counted, device_named, do, listed, operand, refusal, scales, shared
-from tests.ndk.models import X, compilation_of, compiled, connect, finished, memory_for, model_with, ready, unary
+from tests.ndk.client import (
+    OK,
+    D,
+    S,
+    ask,
+    call,
+    code_of,
+    counted,
+    device_named,
+    do,
+    listed,
+    operand,
+    refusal,
+    scales,
+    shared,
+)
+from tests.ndk.models import (
+    X,
+    compilation_of,
+    compiled,
+    connect,
+    finished,
+    memory_for,
+    model_with,
+    ready,
+    unary,
+)
 
 pytestmark = pytest.mark.usefixtures("drivers")
 
@@ -28,7 +53,9 @@ def test_a_model_cannot_change_once_it_is_finished_or_invalid(closed):
         "relaxComputationFloat32toFloat16": [True],
         "finish": [],
     }
-    assert {name: call(f"Model_{name}", model, *rest) for name, rest in calls.items()} == dict.fromkeys(calls, S)
+    assert {name: call(f"Model_{name}", model, *rest) for name, rest in calls.items()} == dict.fromkeys(
+        calls, S
+    )
 
 
 @pytest.mark.parametrize("index", [-1, 2])
@@ -79,7 +106,10 @@ def test_a_value_needs_a_known_shape_and_its_exact_length():
 
 @pytest.mark.parametrize(("rows", "expected"), [(8, 5), (9, 7)])
 def test_up_to_128_bytes_are_copied_at_once_and_more_at_the_finish(rows, expected):
-    model, values = model_with(operand(4), operand(rows, 4), operand(rows, 4)), np.full(rows * 4, 5, np.float32)
+    model, values = (
+        model_with(operand(4), operand(rows, 4), operand(rows, 4)),
+        np.full(rows * 4, 5, np.float32),
+    )
     do("Model_setOperandValue", model, 1, values, values.nbytes)
     values[:] = 7
     compilation = compilation_of(connect(model, [("MAXIMUM", [0, 1], [2])], [0], [2]))
@@ -101,13 +131,24 @@ def test_an_operand_may_be_omitted_after_its_operation_is_added():
 
 def test_a_referenced_model_must_be_finished_and_go_to_a_model_operand():
     model = model_with(operand(type="MODEL"), operand(4))
-    for index, value, code in (0, unary(), S), (0, invalid_model(), S), (0, model, S), (1, finished(unary()), D):
+    for index, value, code in (
+        (0, unary(), S),
+        (0, invalid_model(), S),
+        (0, model, S),
+        (1, finished(unary()), D),
+    ):
         assert call("Model_setOperandValueFromModel", model, index, value) == code
 
 
 def test_scales_must_fit_their_operand():
     model = model_with(operand(3, 2, type=PER_CHANNEL), operand(2, type=QUINT8, scale=1), operand(2))
-    bad = (1, scales(0, 1, 1)), (2, scales(0, 1, 1)), (0, scales(2, 1)), (0, scales(0, 1, 1)), (0, scales(1, 1, 0))
+    bad = (
+        (1, scales(0, 1, 1)),
+        (2, scales(0, 1, 1)),
+        (0, scales(2, 1)),
+        (0, scales(0, 1, 1)),
+        (0, scales(1, 1, 0)),
+    )
     for index, given in bad:
         assert call("Model_setOperandSymmPerChannelQuantParams", model, index, given) == D
     assert call("Model_setOperandSymmPerChannelQuantParams", model, 0, scales(1, 1, 2)) == OK
@@ -134,7 +175,9 @@ def test_a_bad_operation_is_refused_at_once(code, inputs, outputs):
     assert call("Model_addOperation", model, code, *counted(inputs), *counted(outputs)) == D
 
 
-@pytest.mark.parametrize(("inputs", "outputs"), [([2], [1]), ([0], [2]), ([0, 0], [1]), ([0], [1, 1]), ([0], [0])])
+@pytest.mark.parametrize(
+    ("inputs", "outputs"), [([2], [1]), ([0], [2]), ([0, 0], [1]), ([0], [1, 1]), ([0], [0])]
+)
 def test_inputs_and_outputs_are_distinct_and_not_constant(inputs, outputs):
     model = model_with(*[operand(4)] * 3)
     do("Model_setOperandValue", model, 2, X, 16)

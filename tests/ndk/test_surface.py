@@ -40,7 +40,9 @@ def test_the_header_has_androids_prototypes_and_codes():
     assert len(prototypes(header)) == 69
     assert prototypes(header) == prototypes(data_path("abi.txt").read_text())
     tables = json.loads(data_path("nnapi-cases", "codes.json").read_text())
-    codes = {name: code for key, each in tables.items() if "introduced" not in key for name, code in each.items()}
+    codes = {
+        name: code for key, each in tables.items() if "introduced" not in key for name, code in each.items()
+    }
     assert {name: int(code) for name, code in re.findall(r"ANEURALNETWORKS_(\w+) = (\d+)", header)} == codes
 
 
@@ -69,7 +71,12 @@ def handles():
 
 def outcome(function, live, **replaced):
     """Of a call in which all else is present and live."""
-    fillers = {"OperandType": operand(4), "SymmPerChannelQuantParams": scales(0, 1), "char": b"folder", **live}
+    fillers = {
+        "OperandType": operand(4),
+        "SymmPerChannelQuantParams": scales(0, 1),
+        "char": b"folder",
+        **live,
+    }
     arguments, room = [], (ctypes.c_uint64 * 8)()
     for each in function.parameters:
         value = replaced.get(each.name, fillers.get(each.base, room if each.is_pointer else 1))

@@ -12,7 +12,6 @@ from torch.backends._nnapi.prepare import convert_model_to_nnapi
 class Network(nn.Module):
     def __init__(self):
         super().__init__()
-        self.quantize, self.dequantize = quantization.QuantStub(), quantization.DeQuantStub()
         self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, stride=2, padding=1), nn.ReLU())
         self.block = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.ReLU(), nn.Conv2d(8, 8, 1))
         self.skip = nn.quantized.FloatFunctional()
@@ -58,10 +57,12 @@ with torch.no_grad():
     floats = Network().eval(), image
     results = {
         "float": [compare(*floats, channels_last) for channels_last in (False, True)],
-        "quantized": [compare(*quantized(Network().eval(), image), channels_last) for channels_last in (False, True)],
+        "quantized": [
+            compare(*quantized(Network().eval(), image), channels_last) for channels_last in (False, True)
+        ],
     }
 
-# Only the library can have imported this, and it alone knows where each step ran.
-runtime = sys.modules["nnsched.ndk.device"].runtime()
-print(runtime.statistics(), file=sys.stderr)
-print(json.dumps(results))
+# Nothing here imports nnsched, so only the library can have.
+counts = sys.modules["nnsched.ndk.device"].runtime().statistics()
+steps = {name: each.requests for name, each in counts.devices.items()}
+print(json.dumps({**results, "runs": counts.models["model"].succeeded, "steps": steps}))
