@@ -7,7 +7,7 @@ from nnsched.ndk.compilation import Compilation, Side
 from nnsched.ndk.memory import Memory
 from nnsched.ndk.model import check_operand
 from nnsched.ndk.pointers import bytes_at
-from nnsched.runtime import memory
+from nnsched.runtime import domains
 from nnsched.runtime.regions import Region
 
 
@@ -64,9 +64,9 @@ class Arguments:
         if index in self.given:
             raise BadStateError(f"{self._side} {index} has already been set")
 
-    def _set(self, index: int, type_: TensorType, store: Array | memory.Memory) -> None:
+    def _set(self, index: int, type_: TensorType, store: Array | domains.Memory) -> None:
         sized = type_.is_static
-        if sized and not isinstance(store, memory.Memory):
+        if sized and not isinstance(store, domains.Memory):
             spare = len(store) - type_.nbytes
             if spare < 0 or (spare and not self.padded):
                 hint = "; enable padding first" if spare > 0 else ""

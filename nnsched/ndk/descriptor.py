@@ -8,8 +8,7 @@ from nnsched.graph.types import Kind, Shape, TensorType, are_compatible, format_
 from nnsched.ndk.compilation import Compilation, Side
 from nnsched.ndk.handles import Handled
 from nnsched.ndk.memory import Memory
-from nnsched.runtime import memory
-from nnsched.runtime.domains import described
+from nnsched.runtime import domains
 from nnsched.runtime.tensors import TensorInfo
 
 
@@ -32,7 +31,7 @@ class MemoryDesc(Handled):
         except BadStateError as unfinished:
             raise BadDataError(str(unfinished)) from None
         require(0 < frequency <= 1, f"the frequency must be above 0 and at most 1, not {frequency}")
-        described([*self._roles, role], self._shape)
+        domains.described([*self._roles, role], self._shape)
         self._roles.append(role)
 
     def set_dimensions(self, dimensions: Sequence[int]) -> None:
@@ -43,7 +42,7 @@ class MemoryDesc(Handled):
         require(are_compatible(given, self._shape), conflict)
         shape = merge_shapes(given, self._shape)
         if self._roles:
-            described(self._roles, shape)
+            domains.described(self._roles, shape)
         self._shape = shape
 
     def finish(self) -> None:
@@ -54,7 +53,7 @@ class MemoryDesc(Handled):
     def allocate(self) -> Memory:
         if not self._finished:
             raise BadStateError("the descriptor is not finished")
-        return Memory(memory.Memory(*self._roles, shape=self._shape))
+        return Memory(domains.Memory(*self._roles, shape=self._shape))
 
     def _require_unfinished(self) -> None:
         if self._finished:

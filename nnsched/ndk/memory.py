@@ -9,7 +9,8 @@ from nnsched.core.errors import BadDataError, Error, require
 from nnsched.graph.types import Array, Shape
 from nnsched.memory.shared import SharedMemory
 from nnsched.ndk.handles import Handled
-from nnsched.runtime import memory
+from nnsched.runtime import domains
+from nnsched.runtime.copying import copy_memory
 from nnsched.runtime.tensors import TensorInfo
 
 _HARDWARE_BUFFER = struct.Struct("=4sIiI")
@@ -17,7 +18,7 @@ _HARDWARE_BUFFER = struct.Struct("=4sIiI")
 
 
 class Memory(Handled):
-    def __init__(self, store: SharedMemory | memory.Memory) -> None:
+    def __init__(self, store: SharedMemory | domains.Memory) -> None:
         self.store = store
 
     @classmethod
@@ -34,14 +35,14 @@ class Memory(Handled):
         return cls(SharedMemory.from_fd(fd, size))
 
     def copy_to(self, target: "Memory") -> None:
-        memory.copy_memory(self.store, target.store)
+        copy_memory(self.store, target.store)
 
     def constant(self, offset: int, length: int) -> Array:
         if not isinstance(self.store, SharedMemory):
             raise BadDataError("memory from a descriptor cannot hold a constant")
         return self.store.view(offset, length)
 
-    def argument(self, role: TensorInfo, shape: Shape, offset: int, length: int) -> Array | memory.Memory:
+    def argument(self, role: TensorInfo, shape: Shape, offset: int, length: int) -> Array | domains.Memory:
         if isinstance(self.store, SharedMemory):
             require(length, "the length is zero")
             return self.store.view(offset, length)

@@ -27,7 +27,7 @@ class Model(Handled):
         self._relaxed, self._building = False, True
         self._graph: Graph | None = None
         self._flaw: Error | None = None
-        """A fault of shapes or values. Android's `finish` does not look for those, so compiling reports it."""
+        """A fault of shapes or values. On Android `finish` passes those, so compiling reports it."""
 
     def add_operand(self, operand: Operand) -> None:
         self._require_building()

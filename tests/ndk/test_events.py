@@ -75,7 +75,8 @@ def test_a_chain_reads_nothing_until_its_fence_signals(device, gate):
 
 def test_a_fenced_execution_is_in_computation_until_its_event_is_waited_for():
     execution, _ = ready(compiled(None, "aidl-4"), ("setReusable", True))
-    assert polled(event := after(execution), -1) == "signalled"
+    event = after(execution)
+    assert polled(event, -1) == "signalled"
     call("Execution_free", execution)
     assert (
         call("Execution_compute", execution) == refusal("Execution_getOutputOperandRank", execution, 0) == S

@@ -35,7 +35,8 @@ PER_CHANNEL, QUINT8 = "TENSOR_QUANT8_SYMM_PER_CHANNEL", "TENSOR_QUANT8_ASYMM"
 
 
 def invalid_model():
-    assert call("Model_finish", model := model_with()) == D
+    model = model_with()
+    assert call("Model_finish", model) == D
     return model
 
 

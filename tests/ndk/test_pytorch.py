@@ -13,8 +13,8 @@ from tests.data import needs
 from tests.ndk.client import library_path
 
 PROFILES = {
-    "hidl": 'feature_level = 29\noperations = ["CONV_2D"]\n[performance]\ndefault = { time = 0.1, power = 1 }',
-    "aidl": "feature_level = 31\n[performance]\ndefault = { time = 0.5, power = 1 }",
+    "hidl": 'feature_level = 29\noperations = ["CONV_2D"]\n[performance]\ndefault = {time = 0.1, power = 1}',
+    "aidl": "feature_level = 31\n[performance]\ndefault = {time = 0.5, power = 1}",
 }
 
 
