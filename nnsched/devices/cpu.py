@@ -15,8 +15,9 @@ from nnsched.devices.interface import Costs, DeviceType, PreparedStep, Request
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Array
 from nnsched.kernels.cpu.board import compile_scheduler
+from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.job import Job
-from nnsched.kernels.cpu.program import Context, Hooks, Program
+from nnsched.kernels.cpu.program import Hooks, Program
 from nnsched.kernels.cpu.table import Table
 from nnsched.kernels.cpu.workers import Workers
 from nnsched.memory.packing import strategy_for

@@ -7,8 +7,9 @@ from unittest import mock
 
 import numpy as np
 
+from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.job import Job
-from nnsched.kernels.cpu.program import Context, Program
+from nnsched.kernels.cpu.program import Program
 from nnsched.kernels.cpu.table import Frame
 from nnsched.kernels.cpu.workers import Workers
 from nnsched.memory import pages

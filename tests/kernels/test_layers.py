@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 from nnsched import ModelBuilder
+from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.layers import chains, matrix
 from nnsched.kernels.cpu.layers.winograd import WinogradEngine
 from nnsched.kernels.cpu.native import dots
 from nnsched.kernels.cpu.native.ending import Ending
 from nnsched.kernels.cpu.native.product import Product, product
-from nnsched.kernels.cpu.program import Context, Program
+from nnsched.kernels.cpu.program import Program
 from nnsched.kernels.simd import compiler, target
 from nnsched.memory.packing import strategy_for
 from tests.kernels.guarded import check
@@ -148,7 +149,7 @@ def test_chains_give_the_same_results_however_they_are_cut(dtype, threads, cache
 @pytest.mark.parametrize(("height", "width"), [(1, 1), (2, 7), (5, 4), (13, 19)])
 @pytest.mark.parametrize("channels", [3, LANES, 4 * LANES + 1])
 def test_winograd(height, width, channels, monkeypatch):
-    monkeypatch.setattr(chains, "_engine", WinogradEngine)
+    monkeypatch.setattr(chains, "_engine", lambda layer, _: WinogradEngine(layer))
     monkeypatch.setattr(target, "private_cache_bytes", lambda: 128 << 10)
     net = Layers()
     x = net.input(2, height, width, channels)

@@ -4,7 +4,8 @@ import pytest
 from nnsched import Error, ModelBuilder, Runtime, load
 from nnsched.devices import CpuDevice
 from nnsched.kernels.cpu import program
-from nnsched.kernels.cpu.program import Context, Program
+from nnsched.kernels.cpu.context import Context
+from nnsched.kernels.cpu.program import Program
 from nnsched.memory.packing import strategy_for
 from tests.data import data_path
 from tests.kernels.guarded import table_of

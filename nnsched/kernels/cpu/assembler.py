@@ -9,13 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnsched.graph.types import Array, TensorType
-from nnsched.kernels.cpu.constants import Constant, Constants, settle
+from nnsched.kernels.cpu.constants import Constant, settle
+from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.native.scheduler import CALL_HEADER
 from nnsched.kernels.cpu.table import FIRST_ARGUMENT, LOOP_TIMEOUT, Failure, Table
 from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import BUFFER_SHIFT, NULL, SCRATCH, Address, flatten, layout_of
 from nnsched.memory import pages
-from nnsched.memory.blocks import Block, Strategy
+from nnsched.memory.blocks import Block
 from nnsched.memory.preference import MemoryPreference, round_up
 
 Task = Sequence[Call]
@@ -28,6 +29,22 @@ TASK_CYCLES = 1_000_000
 _CACHE_LINE = MemoryPreference(pages.ALIGNMENT, pages.ALIGNMENT)
 
 
+@dataclass(frozen=True)
+class Series:
+    """Groups of tasks, each as far from the one before in every argument as the second is from the first."""
+
+    first: Sequence[Task]
+    second: Sequence[Task]
+    groups: int
+
+
+def series(groups: int, tasks: Callable[[int], Sequence[Task]]) -> Sequence[Task | Series]:
+    """It takes no longer to describe many groups than two."""
+    if groups <= 2:
+        return [task for group in range(groups) for task in tasks(group)]
+    return [Series(tasks(0), tasks(1), groups)]
+
+
 @dataclass(eq=False)
 class Label:
     position: int = -1
@@ -35,7 +52,7 @@ class Label:
 
 @dataclass(eq=False)
 class _Command:
-    tasks: Sequence[Task]
+    tasks: Sequence[Task | Series]
     cycles: float
     condition: Address = NULL
     otherwise: Label | None = None
@@ -44,9 +61,8 @@ class _Command:
 class Assembler:
     """Addresses name buffers, so a buffer's lifetime follows from the calls that mention it."""
 
-    def __init__(self, constants: Constants, threads: int, arguments: int) -> None:
-        self.threads = threads
-        self._store = constants
+    def __init__(self, context: Context, arguments: int) -> None:
+        self.context, self.threads = context, context.threads
         self._numbers = itertools.count(FIRST_ARGUMENT + arguments)
         self._sizes: dict[int, int] = {}
         self._constants: dict[Constant, int] = {}
@@ -66,7 +82,7 @@ class Assembler:
         return SCRATCH
 
     def constant(self, key: Hashable, make: Callable[[], Array], *sources: Array | None) -> Address:
-        constant = self._store.get(key, sources, make)
+        constant = self.context.constants.get(key, sources, make)
         if constant not in self._constants:
             self._constants[constant] = next(self._numbers)
         return self._constants[constant] << BUFFER_SHIFT
@@ -76,7 +92,7 @@ class Assembler:
         array = np.asarray(values, dtype)
         return self.constant(array.tobytes(), lambda: array)
 
-    def command(self, tasks: Sequence[Task], cycles: float) -> None:
+    def command(self, tasks: Sequence[Task | Series], cycles: float) -> None:
         if tasks := [task for task in tasks if task]:
             self._commands.append(_Command(tasks, cycles))
 
@@ -99,7 +115,7 @@ class Assembler:
         condition = self.numbers([0]) if unless is None else unless
         self._commands.append(_Command([[]], 0, condition, label))
 
-    def finish(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType], packing: Strategy) -> Table:
+    def finish(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Table:
         self._commands.append(_Command([[]], 0))  # For labels at the end, and tables with nothing to do.
         code, task_starts, failures, lifetimes = self._encode()
         settle(list(self._constants))
@@ -107,7 +123,9 @@ class Assembler:
         for constant, number in self._constants.items():
             bases[number] = pages.address_of(constant.data)
         used = [number for number in lifetimes if number in self._sizes]
-        bins = packing([Block(self._sizes[number], *lifetimes[number], _CACHE_LINE) for number in used])
+        bins = self.context.packing(
+            [Block(self._sizes[number], *lifetimes[number], _CACHE_LINE) for number in used]
+        )
         placed = tuple(np.array([used[block] for block in bin_.offsets], np.intp) for bin_ in bins)
         for buffers, bin_ in zip(placed, bins, strict=True):
             bases[buffers] = list(bin_.offsets.values())
@@ -133,17 +151,26 @@ class Assembler:
         """The calls as words, where each command's tasks start in them, and what they touch."""
         code, task_starts, failures = bytearray(), [], {}
         lifetimes: dict[int, tuple[int, int]] = {}
+
+        def write(task: Task, touched: set[int]) -> int:
+            start = len(code)
+            for call in task:
+                if id(call) in self._failures:
+                    failures[len(code)] = self._failures[id(call)]
+                layout, values = layout_of(type(call.record)), flatten(call.record)
+                touched.update([values[at] >> BUFFER_SHIFT for at in layout.addresses])
+                code.extend(struct.pack("=qq", call.function, 8 * CALL_HEADER + layout.words.size))
+                code.extend(layout.words.pack(*values))
+            return start
+
         for position, command in enumerate(self._commands):
             touched, starts = {command.condition >> BUFFER_SHIFT}, []
             for task in command.tasks:
-                starts.append(len(code))
-                for call in task:
-                    if id(call) in self._failures:
-                        failures[len(code)] = self._failures[id(call)]
-                    layout, values = layout_of(type(call.record)), flatten(call.record)
-                    touched.update(values[at] >> BUFFER_SHIFT for at in layout.addresses)
-                    code += struct.pack("=qq", call.function, 8 * CALL_HEADER + layout.words.size)
-                    code += layout.words.pack(*values)
+                if isinstance(task, Series):
+                    written = [write(each, touched) for each in (*task.first, *task.second)]
+                    starts += _continued(code, written, task.groups)
+                else:
+                    starts.append(write(task, touched))
             task_starts.append(starts)
             if command.otherwise and (head := command.otherwise.position) <= position:
                 # What a loop finds in place must survive until its last round.
@@ -151,6 +178,13 @@ class Assembler:
             for number in sorted(touched):
                 lifetimes[number] = lifetimes.get(number, (position,))[0], position
         return np.frombuffer(code, np.uint8), task_starts, failures, lifetimes
+
+
+def _continued(code: bytearray, starts: list[int], groups: int) -> list[int]:
+    """Adds the other groups of a series to the two with which the code ends. Gives all the tasks' starts."""
+    first, second = np.frombuffer(code[starts[0] :], np.int64).reshape(2, -1)
+    code += (first + np.arange(2, groups)[:, None] * (second - first)).tobytes()
+    return [start + group * first.nbytes for group in range(groups) for start in starts[: len(starts) // 2]]
 
 
 def _merged(

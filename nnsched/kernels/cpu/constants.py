@@ -25,6 +25,9 @@ class Constants:
     def __init__(self) -> None:
         self._known: weakref.WeakValueDictionary[Hashable, Constant] = weakref.WeakValueDictionary()
 
+    def has(self, key: Hashable, sources: tuple[Array | None, ...]) -> bool:
+        return (key, *map(id, sources)) in self._known
+
     def get(self, key: Hashable, sources: tuple[Array | None, ...], make: Callable[[], Array]) -> Constant:
         """`key` and `sources` must decide what `make` gives."""
         key = key, *map(id, sources)

@@ -7,10 +7,10 @@ from nnsched.core.errors import BadDataError
 from nnsched.graph.graph import Graph, Tensor
 from nnsched.graph.types import Array, Shape
 from nnsched.kernels.cpu.assembler import Assembler, Label
-from nnsched.kernels.cpu.constants import Constants
+from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.layers import layer
 from nnsched.kernels.cpu.layers.bands import emit_chain
-from nnsched.kernels.cpu.layers.chains import chains
+from nnsched.kernels.cpu.layers.chains import Planner
 from nnsched.kernels.cpu.layers.fusion import Item, fused
 from nnsched.kernels.cpu.native.loops import Timer, check_timer, start_timer
 from nnsched.kernels.cpu.places import Places, Rule, Site, is_workable, joined_axis, site_of
@@ -31,7 +31,6 @@ from nnsched.kernels.cpu.rules import (
 from nnsched.kernels.cpu.strided import copy_bytes
 from nnsched.kernels.cpu.table import FIRST_ARGUMENT, LOOP_TIMEOUT, Table
 from nnsched.kernels.simd.records import BUFFER_SHIFT, Address
-from nnsched.memory.blocks import Strategy
 from nnsched.ops.families.control import loop_timed_out
 from nnsched.ops.families.joining import needs_requantization
 from nnsched.ops.inference import specialised
@@ -56,13 +55,13 @@ def is_native(site: Site) -> bool:
     return layer.is_layer(site) or (rule is not None and rule.accepts(site))
 
 
-def lower(graph: Graph, constants: Constants, threads: int, packing: Strategy) -> Table:
+def lower(graph: Graph, context: Context) -> Table:
     """All of the graph's operations must be native."""
     count = len(graph.inputs) + len(graph.outputs)
-    assembler = Assembler(constants, threads, count)
+    assembler = Assembler(context, count)
     arguments = [FIRST_ARGUMENT + at << BUFFER_SHIFT for at in range(count)]
     _emit_graph(assembler, graph, arguments[: len(graph.inputs)], arguments[len(graph.inputs) :])
-    return assembler.finish(graph.types(graph.inputs), graph.types(graph.outputs), packing)
+    return assembler.finish(graph.types(graph.inputs), graph.types(graph.outputs))
 
 
 def _emit_graph(
@@ -75,11 +74,12 @@ def _emit_graph(
     places = Places(assembler, graph, {**dict(zip(graph.inputs, inputs, strict=True)), **given})
     items = fused(graph, [site_of(graph, operation) for operation in graph.operations], places.uses)
     _open_windows(places, items)
+    planner = Planner(assembler.context.constants, assembler.threads)
     for item in items:
         if isinstance(item, Site):
             RULES[item.operation.kind].emit(places, item)
         else:
-            for chain in chains(item, assembler.threads):
+            for chain in planner.chains(item):
                 emit_chain(places, chain)
     for index, address in zip(graph.outputs, outputs, strict=True):
         copy_bytes(assembler, address, places[index], graph.tensors[index].type.nbytes)

@@ -1,19 +1,17 @@
 """A step for the CPU: specialised for the shapes and parameters that it meets, and kept that way."""
 
 import itertools
-import threading
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from nnsched.graph.graph import Graph, Operation, Origin
 from nnsched.graph.types import Array, Shape
-from nnsched.kernels.cpu.constants import Constants
+from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.lowering import is_native, lower, native_kinds, prepared
 from nnsched.kernels.cpu.places import site_of
 from nnsched.kernels.cpu.table import Table
-from nnsched.memory.blocks import Strategy
 from nnsched.ops.calls import is_concrete
 from nnsched.ops.inference import fold_constants
 from nnsched.ops.reference import outputs_of, run_operation
@@ -24,17 +22,6 @@ _MAX_BYTES = 256 << 20
 """The arenas of a program's specialisations, beyond the newest."""
 
 Inputs = Sequence[Array | None]
-
-
-@dataclass(frozen=True)
-class Context:
-    """What all the parts of one step share."""
-
-    threads: int
-    packing: Strategy
-    constants: Constants = field(default_factory=Constants)
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    """Held while specialising, which changes the constants."""
 
 
 @dataclass(frozen=True)
@@ -183,7 +170,7 @@ def _scheduled(graph: Graph, context: Context) -> Schedule:
         and all(native)
         and all(type_.is_static for type_ in graph.types(graph.inputs))
     ):
-        return Schedule(graph, (), lower(graph, context.constants, context.threads, context.packing))
+        return Schedule(graph, (), lower(graph, context))
     last_read = {index: at for at, operation in enumerate(graph.operations) for index in operation.reads}
     last_read |= dict.fromkeys(graph.outputs, len(sites))
 
@@ -199,13 +186,7 @@ def _scheduled(graph: Graph, context: Context) -> Schedule:
     for has_kernels, group in itertools.groupby(range(len(known)), native.__getitem__):
         first, *_ = members = list(group)
         if has_kernels:
-            stages.append(
-                part(
-                    first,
-                    members[-1] + 1,
-                    lambda piece: lower(piece, context.constants, context.threads, context.packing),
-                )
-            )
+            stages.append(part(first, members[-1] + 1, lambda piece: lower(piece, context)))
         else:
             stages += graph.operations[first : members[-1] + 1]
     if len(known) < len(sites):

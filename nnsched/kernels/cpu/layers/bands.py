@@ -1,9 +1,8 @@
 """Writes out the tasks of a chain: for each band, the calls that pad, convert and compute it."""
 
-import itertools
 from collections.abc import Sequence
 
-from nnsched.kernels.cpu.assembler import Assembler
+from nnsched.kernels.cpu.assembler import Assembler, Series, Task, series
 from nnsched.kernels.cpu.layers.chains import Chain, Rows, reads_in_place, source_rows
 from nnsched.kernels.cpu.layers.engine import NO_IMAGE, Band, Engine, Image, dense_image, format_of
 from nnsched.kernels.cpu.native.numbers import Storage
@@ -12,19 +11,26 @@ from nnsched.kernels.cpu.strided import View, filling, mapping
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import size_of
 from nnsched.kernels.simd.kernel import Call
-from nnsched.kernels.simd.records import SCRATCH
+from nnsched.kernels.simd.records import SCRATCH, Address
 from nnsched.memory import pages
 from nnsched.memory.preference import round_up
 
 
 def emit_chain(places: Places, chain: Chain) -> None:
-    shape = chain.engines[-1].layer.shape
-    bands = [
-        range(shape.down.target)[top:][: chain.band_rows]
-        for top in range(0, shape.down.target, chain.band_rows)
-    ]
-    pieces = itertools.product(range(shape.batch), bands, chain.slices)
-    places.assembler.command([_task(places, chain, *piece) for piece in pieces], chain.work)
+    """Pictures differ only in their addresses, as do the whole bands of a chain without padding."""
+    shape, tasks = chain.engines[-1].layer.shape, list[Task | Series]()
+    rows = range(shape.down.target)
+    bands = [rows[top : top + chain.band_rows] for top in rows[:: chain.band_rows]]
+
+    def tasks_of(picture: int, some: Sequence[range]) -> list[Task]:
+        return [_task(places, chain, picture, band, part) for band in some for part in chain.slices]
+
+    if shape.batch == 1 and all(engine.layer.is_pointwise for engine in chain.engines):
+        whole = len(rows) // chain.band_rows
+        tasks += [*series(whole, lambda at: tasks_of(0, [bands[at]])), *tasks_of(0, bands[whole:])]
+    else:
+        tasks += series(shape.batch, lambda picture: tasks_of(picture, bands))
+    places.assembler.command(tasks, chain.work)
 
 
 def _tensor(places: Places, index: int, width: int, channels: int) -> Image:
@@ -48,7 +54,9 @@ def _task(places: Places, chain: Chain, picture: int, band: range, part: range) 
     first, last = engines[0].layer, engines[-1].layer
     source = _tensor(places, first.source, first.shape.across.source, first.inputs)
     source = source.moved(picture * first.shape.down.source + needs[0].real.start, 0, inputs[0].start)
-    sources = _buffers(assembler, engines, needs, inputs)
+    heights = [len(made) for made in (*(rows.real for rows in needs[1:]), band)]
+    spare_bytes = max(engine.spare_bytes(rows) for engine, rows in zip(engines, heights, strict=True))
+    sources, spare = _buffers(assembler, engines, needs, inputs, spare_bytes)
     insides = [
         image.moved(rows.real.start - rows.padded.start, engine.layer.shape.across.before)
         for engine, image, rows in zip(engines, sources, needs, strict=True)
@@ -74,20 +82,25 @@ def _task(places: Places, chain: Chain, picture: int, band: range, part: range) 
             residual = residual.moved(picture * layer.shape.down.target + made.start, 0, outputs[at].start)
         if sources[at] is not source:
             calls += _padding(assembler, engine, sources[at], needs[at], len(inputs[at]))
-        calls += engine.calls(assembler, Band(sources[at], targets[at], residual, len(made), outputs[at]))
+        calls += engine.calls(
+            assembler, Band(sources[at], targets[at], residual, len(made), outputs[at], spare)
+        )
     return calls
 
 
 def _buffers(
-    assembler: Assembler, engines: Sequence[Engine], needs: list[Rows], inputs: list[range]
-) -> list[Image]:
-    """Each layer's source, in the two halves of the thread's scratch by turns."""
+    assembler: Assembler, engines: Sequence[Engine], needs: list[Rows], inputs: list[range], spare: int
+) -> tuple[list[Image], Address]:
+    """Each layer's source, in the two halves of the thread's scratch by turns, and the spare room after."""
     extents = [(len(rows.padded), len(channels)) for rows, channels in zip(needs, inputs, strict=True)]
     sizes = [engine.source_image(SCRATCH, *each)[1] for engine, each in zip(engines, extents, strict=True)]
     sizes[0] *= not reads_in_place(engines[0])
-    half = round_up(max(sizes[::2]), pages.ALIGNMENT)
-    start = assembler.scratch(half + max(sizes[1::2], default=0))
-    return [engine.source_image(start + at % 2 * half, *extents[at])[0] for at, engine in enumerate(engines)]
+    half, other = (round_up(max(sizes[turn::2], default=0), pages.ALIGNMENT) for turn in (0, 1))
+    start = assembler.scratch(half + other + spare)
+    images = [
+        engine.source_image(start + at % 2 * half, *extents[at])[0] for at, engine in enumerate(engines)
+    ]
+    return images, start + half + other
 
 
 def _view(image: Image) -> View:

@@ -6,12 +6,13 @@ leaves the core's cache. The price is that rows which neighbouring bands share a
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from nnsched.kernels.cpu.assembler import HANDOVER_CYCLES, TASK_CYCLES
+from nnsched.kernels.cpu.constants import Constants
 from nnsched.kernels.cpu.layers.engine import Engine
+from nnsched.kernels.cpu.layers.hybrid import HybridEngine
 from nnsched.kernels.cpu.layers.layer import Layer, reach
 from nnsched.kernels.cpu.layers.matrix import MatrixEngine
 from nnsched.kernels.cpu.layers.planar import PlanarEngine, is_depthwise
@@ -26,8 +27,7 @@ _IMPORT_VECTOR = 4
 _LAYER_CYCLES = 400
 
 
-@dataclass(frozen=True)
-class Chain:
+class Chain(NamedTuple):
     engines: Sequence[Engine]
     band_rows: int
     slices: Sequence[range]
@@ -62,35 +62,60 @@ def reads_in_place(engine: Engine) -> bool:
     return unpadded and engine.may_read_in_place
 
 
-def _engine(layer: Layer) -> Engine:
+def _engine(layer: Layer, constants: Constants) -> Engine:
+    if layer.rounds_input:
+        return HybridEngine(layer)
     if is_depthwise(layer):
         return PlanarEngine(layer)
-    engines = [MatrixEngine(layer), *([WinogradEngine(layer)] if suits_winograd(layer) else [])]
-    rows, batch = layer.shape.down.target, layer.shape.batch
-    return min(
-        engines, key=lambda each: batch * each.cycles(rows, layer.outputs) + _FAR_BYTE * each.weight_bytes
-    )
+    if not suits_winograd(layer):
+        return MatrixEngine(layer)
+
+    def price(engine: Engine) -> tuple[bool, float]:
+        """The form in which the weights are packed already comes first."""
+        cycles = engine.cycles(layer.shape.down.target, layer.outputs) + _FAR_BYTE * engine.weight_bytes
+        return not constants.has(engine.packing_key, layer.weights.origins), cycles
+
+    return min(MatrixEngine(layer), WinogradEngine(layer), key=price)
 
 
-def chains(layers: Sequence[Layer], threads: int) -> list[Chain]:
-    """The quickest way to cut a string of layers into chains."""
-    engines = [_engine(layer) for layer in layers]
-    flat = [_engine(layer.flattened()) if layer.is_pointwise else None for layer in layers]
-    best: list[tuple[float, Chain | None]] = [(0, None)]
-    for stop in range(1, len(layers) + 1):
-        options = []
-        for start in reversed(range(max(0, stop - _LONGEST), stop)):
-            if start < stop - 1 and layers[start].shape.groups > 1 and not engines[start].is_channelwise:
-                break  # Its groups do not start on whole vectors.
-            flattened = [engine for engine in flat[start:stop] if engine]
-            members = flattened if len(flattened) == stop - start else engines[start:stop]
-            options += [(best[start][0] + chain.cycles, chain) for chain in _schedules(members, threads)]
-        best.append(min(options, key=lambda option: option[0]))
-    chosen: list[Chain] = []
-    while last := best[-1][1]:
-        chosen.append(last)
-        del best[-len(last.engines) :]
-    return chosen[::-1]
+class Planner:
+    """Remembers its answers, since a network repeats its blocks."""
+
+    def __init__(self, constants: Constants, threads: int) -> None:
+        self._constants, self._threads = constants, threads
+        self._known: dict[Hashable, Chain] = {}
+
+    def chains(self, layers: Sequence[Layer]) -> list[Chain]:
+        """The quickest way to cut a string of layers into chains."""
+        engines = [_engine(layer, self._constants) for layer in layers]
+        flat = list(map(self._flattened, engines))
+        best: list[tuple[float, Chain | None]] = [(0, None)]
+        for stop in range(1, len(layers) + 1):
+            options = []
+            for start in reversed(range(max(0, stop - _LONGEST), stop)):
+                if start < stop - 1 and layers[start].shape.groups > 1 and not engines[start].is_channelwise:
+                    break  # Its groups do not start on whole vectors.
+                flattened = [engine for engine in flat[start:stop] if engine]
+                chain = self._quickest(flattened if len(flattened) == stop - start else engines[start:stop])
+                options.append((best[start][0] + chain.cycles, chain))
+            best.append(min(options, key=lambda option: option[0]))
+        chosen: list[Chain] = []
+        while last := best[-1][1]:
+            chosen.append(last)
+            del best[-len(last.engines) :]
+        return chosen[::-1]
+
+    def _flattened(self, engine: Engine) -> Engine | None:
+        if not engine.layer.is_pointwise:
+            return None
+        shape = engine.layer.shape
+        return engine if shape.batch == shape.across.target == 1 else type(engine)(engine.layer.flattened())
+
+    def _quickest(self, engines: Sequence[Engine]) -> Chain:
+        key = tuple(engine.likeness for engine in engines)
+        if key not in self._known:
+            self._known[key] = min(_schedules(engines, self._threads), key=lambda chain: chain.cycles)
+        return self._known[key]._replace(engines=engines)
 
 
 def _schedules(engines: Sequence[Engine], threads: int) -> Iterator[Chain]:
@@ -128,17 +153,18 @@ class _Task(NamedTuple):
 
 def _task(engines: Sequence[Engine], band: range, channels: int) -> _Task:
     needs, sliced = source_rows(engines, band), channels < engines[-1].layer.outputs
-    cycles, sizes = 0.0, []
+    cycles, sizes, spare = 0.0, [], 0
     for engine, rows, made in zip(engines, needs, [*(each.real for each in needs[1:]), band], strict=True):
         layer = engine.layer
         inputs = channels if sliced and engine.is_channelwise else layer.inputs
         sizes.append(engine.source_image(0, len(rows.padded), inputs)[1])
+        spare = max(spare, engine.spare_bytes(len(made)))
         cycles += _LAYER_CYCLES + engine.cycles(len(made), channels if sliced else layer.outputs)
         if engine is engines[0] and not reads_in_place(engine):
             cycles += (
                 _IMPORT_VECTOR * len(rows.real) * layer.shape.across.source * inputs / target.current().lanes
             )
-    return _Task(cycles, max(sizes[::2]) + max(sizes[1::2], default=0))
+    return _Task(cycles, max(sizes[::2]) + max(sizes[1::2], default=0) + spare)
 
 
 def _priced(

@@ -2,13 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from nnsched.graph.types import Array, TensorType
+from nnsched.graph.types import Array, Kind, TensorType
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers.layer import Layer, reach
 from nnsched.kernels.cpu.native.ending import Ending, Output, Scaling
@@ -18,6 +18,8 @@ from nnsched.kernels.simd.access import size_of
 from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import NULL, Address
 
+_NAMES = {kind: kind.dtype.name for kind in Kind}  # numpy works them out each time.
+
 
 class Format(NamedTuple):
     dtype: str
@@ -26,7 +28,7 @@ class Format(NamedTuple):
 
 
 def format_of(type_: TensorType) -> Format:
-    return Format(type_.dtype.name, type_.zero_point)
+    return Format(_NAMES[type_.kind], type_.zero_point)
 
 
 class Image(NamedTuple):
@@ -63,6 +65,8 @@ class Band(NamedTuple):
     residual: Image
     rows: int
     channels: range
+    spare: Address
+    """The engine's `spare_bytes`."""
 
 
 class Engine(ABC):
@@ -76,6 +80,8 @@ class Engine(ABC):
     row_step = 1
     """Bands whose height is a multiple of this waste nothing."""
     weight_bytes: int
+    packing_key: Hashable = None
+    """With the weights' origins, this finds their packed form."""
 
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
@@ -96,6 +102,17 @@ class Engine(ABC):
         """Room for so many rows of the padded source, and its size with what may be read past its end."""
         image = dense_image(address, self.padded_width, channels, self.format)
         return image, rows * image.row + 4
+
+    def spare_bytes(self, rows: int) -> int:
+        """The room that it works in, for so many rows of output."""
+        return 0
+
+    @cached_property
+    def likeness(self) -> Hashable:
+        """The same for engines whose work is best cut in the same way."""
+        layer = self.layer
+        sizes = self.weight_bytes, layer.source_type.nbytes, layer.target_type.nbytes
+        return type(self), layer.shape, self.format.dtype, self.may_read_in_place, self.ending_cycles, sizes
 
     @cached_property
     def ending_cycles(self) -> float:

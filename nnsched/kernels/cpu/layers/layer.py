@@ -49,6 +49,7 @@ class Layer:
     bounds: tuple[float, float]
     target: int
     target_type: TensorType
+    rounds_input: bool = False
     # At most one second step: a formula, or a residual to add.
     formula: str | None = None
     alpha: float = 0.0
@@ -170,4 +171,5 @@ def layer_of(site: Site) -> Layer:
         activation_range(call),
         site.result,
         call.output,
+        call.attrs.get("rounds_input", False),
     )

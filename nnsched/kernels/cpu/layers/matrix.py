@@ -11,7 +11,7 @@ from nnsched.graph.types import Array
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers import tiles
 from nnsched.kernels.cpu.layers.engine import Band, Engine, Format, band_strides, format_of, pixel_table
-from nnsched.kernels.cpu.layers.layer import Layer
+from nnsched.kernels.cpu.layers.layer import Layer, Weights
 from nnsched.kernels.cpu.native import dots
 from nnsched.kernels.cpu.native.ending import Ending, Output, Scaling
 from nnsched.kernels.cpu.native.product import Product, Repeat, product
@@ -58,6 +58,8 @@ class Matrix:
             pixels, count = pixel_table(assembler, *grid, rows, strides, wraps=True)
             address, panel_bytes = self.address + offset, section.panel_bytes(self.dot, steps)
             prefetch_step = min(64, math.ceil(panel_bytes / count / steps))
+            if assembler.context.expects_other_shapes:
+                _compile_all_tiles(section, self.dot, ending)
             for part, group in tiles.grouped(section, rows):
                 weights = address, part.panels, panel_bytes, prefetch_step
                 record = Product(source, pixels, count, *taps, *weights, repeat, output(part.channels))
@@ -90,22 +92,34 @@ class Matrix:
         return self.times(assembler, source.address, (count, 1), strides, ending, output, channels, repeat)
 
 
+def _compile_all_tiles(section: tiles.Section, dot: dots.Dot, ending: Ending) -> None:
+    """Whatever other numbers of rows, or other slices of the channels, may call for."""
+    for rows in tiles.tile_heights(section.columns, dot):
+        for group in {1, tiles.group_of(section, rows)}:
+            product.address(Product, rows, section.columns, group, dot, ending)
+
+
 def _choose_dot(layer: Layer) -> dots.Dot:
+    """The number of rows plays no part, so that all shapes share the packed weights."""
     weights, machine = layer.weights, target.current()
-
-    def fits_bytes() -> bool:
-        zero = weights.type.zero_point
-        return int(weights.filter.min()) - zero >= -128 and int(weights.filter.max()) - zero <= 127
-
-    if not layer.is_quantized:
-        few_rows = math.prod(layer.shape.output_shape[:3]) <= tiles.FEW_ROWS
-        return dots.NARROW if weights.type.kind.is_quantized and few_rows and fits_bytes() else dots.FLOATS
-    largest_sum = 255 * 255 * weights.filter[0].size + np.abs(weights.bias()).max()
-    if layer.source_type.dtype.itemsize > 1 or weights.type.dtype.itemsize > 1 or largest_sum >= 2**31:
+    if not (layer.is_quantized or layer.rounds_input) or weights.type.dtype.itemsize > 1:
         return dots.FLOATS
-    if (machine.has_vnni or machine.emulate_byte_products) and fits_bytes():
-        return dots.QUADS
-    return dots.PAIRS if machine.is_x86 else dots.FLOATS
+    largest_sum = 255 * 255 * weights.filter[0].size
+    if layer.is_quantized:
+        largest_sum += np.abs(weights.bias()).max()
+    if (layer.is_quantized and layer.source_type.dtype.itemsize > 1) or largest_sum >= 2**31:
+        return dots.FLOATS
+    if (machine.has_vnni or machine.emulate_byte_products) and _fit_bytes(weights):
+        return dots.QUADS._replace(is_dynamic=layer.rounds_input)
+    return dots.PAIRS._replace(is_dynamic=layer.rounds_input) if machine.is_x86 else dots.FLOATS
+
+
+def _fit_bytes(weights: Weights) -> bool:
+    """Whether they are within int8 without their zero point."""
+    stored, zero = weights.filter, weights.type.zero_point
+    if stored.dtype == np.int8 and not zero:
+        return True
+    return int(stored.min()) - zero >= -128 and int(stored.max()) - zero <= 127
 
 
 class MatrixEngine(Engine):
@@ -121,6 +135,7 @@ class MatrixEngine(Engine):
         self._steps = shape.down.taps * shape.across.taps // self._joined * self._tap_steps
         self._group_bytes = tiles.packed_bytes(shape.group_outputs, self._dot, self._steps)
         self.weight_bytes = shape.groups * self._group_bytes
+        self.packing_key = "matrix", self._dot, self._joined, layer.packing_key
         self.may_read_in_place = (
             self.format == format_of(layer.source_type) and self._run % self._dot.depth == 0
         )
@@ -137,8 +152,7 @@ class MatrixEngine(Engine):
 
     def calls(self, assembler: Assembler, band: Band) -> list[Call]:
         layer, shape, source = self.layer, self.layer.shape, band.source
-        key = "matrix", self._dot, self._joined, layer.packing_key
-        weights = assembler.constant(key, self._packed, *layer.weights.origins)
+        weights = assembler.constant(self.packing_key, self._packed, *layer.weights.origins)
         taps = [
             y * shape.down.dilation * source.row + x * shape.across.dilation * source.pixel
             for y in range(shape.down.taps)
@@ -163,16 +177,16 @@ class MatrixEngine(Engine):
     def _packed(self) -> Array:
         layer, dot, multipliers = self.layer, self._dot, self.layer.multipliers()
         if dot == dots.FLOATS:
-            filter_, first_sums = layer.scaled_weights()
+            filter_, *others = layer.scaled_weights()
         else:
-            filter_ = layer.weights.centred()
-            first_sums = layer.weights.bias() / (1 if layer.is_quantized else multipliers)
-            if self.format.zero:
-                first_sums -= self.format.zero * filter_.sum((1, 2, 3), np.int64)
+            filter_, bias = layer.weights.centred(), layer.weights.bias()
+            totals = filter_.sum((1, 2, 3), np.int64) if dot.is_dynamic or self.format.zero else 0
+            first_sums = totals if dot.is_dynamic else bias - self.format.zero * totals
+            others = [np.asarray(first_sums), multipliers, *[bias] * dot.is_dynamic]
         runs = filter_.reshape(layer.outputs, -1, self._run)
         if extra := -self._run % dot.depth:
             runs = np.pad(runs, [(0, 0), (0, 0), (0, extra)])
-        fields = [runs.reshape(layer.outputs, -1, dot.depth), first_sums, *[multipliers] * dot.is_scaled]
+        fields = [runs.reshape(layer.outputs, -1, dot.depth), *others]
         groups = zip(*(np.split(field, layer.shape.groups) for field in fields), strict=True)
         packed = [tiles.pack(dot, *group) for group in groups]
         return np.concatenate(packed) if len(packed) > 1 else packed[0]

@@ -30,7 +30,7 @@ class Section(NamedTuple):
         return math.ceil(len(self.channels) / self.panel_channels)
 
     def panel_bytes(self, dot: dots.Dot, steps: int) -> int:
-        return self.columns * (steps * dot.step_bytes + (1 + dot.is_scaled) * target.current().vector_bytes)
+        return self.columns * (steps * dot.step_bytes + dot.other_vectors * target.current().vector_bytes)
 
 
 def sections(channels: int) -> list[Section]:
@@ -44,6 +44,11 @@ def sections(channels: int) -> list[Section]:
     return [part for part in parts if part.channels]
 
 
+def tile_heights(columns: int, dot: dots.Dot) -> set[int]:
+    """All that `tile_rows` may give."""
+    return {tile_rows(pixels, columns, dot) for pixels in (1, 7, 8)}
+
+
 def tile_rows(pixels: int, columns: int, dot: dots.Dot) -> int:
     """As many as the registers hold, up to eight, since each row needs a register for its address."""
     if pixels <= FEW_ROWS:
@@ -54,9 +59,13 @@ def tile_rows(pixels: int, columns: int, dot: dots.Dot) -> int:
     return 7 if saves else most
 
 
+def group_of(section: Section, rows: int) -> int:
+    return max(1, _SUMS_IN_FLIGHT // section.columns) if rows == 1 else 1
+
+
 def grouped(section: Section, rows: int) -> list[tuple[Section, int]]:
     """Parts of the section, each with the number of panels that its tile spans."""
-    group = max(1, _SUMS_IN_FLIGHT // section.columns) if rows == 1 else 1
+    group = group_of(section, rows)
     split = section.panels // group * group * section.panel_channels
     parts = (section.channels[:split], group), (section.channels[split:], 1)
     return [(Section(channels, section.columns), count) for channels, count in parts if channels]
@@ -64,7 +73,7 @@ def grouped(section: Section, rows: int) -> list[tuple[Section, int]]:
 
 def product_cycles(pixels: int, channels: int, steps: int, dot: dots.Dot, ending: float) -> float:
     machine = target.current()
-    per_product = 0.5 if dot != dots.PAIRS or machine.has_vnni else 1 if machine.lanes == 16 else 0.6
+    per_product = 0.5 if dot.depth != 2 or machine.has_vnni else 1 if machine.lanes == 16 else 0.6
     total = 0.0
     for section in sections(channels):
         rows = tile_rows(pixels, section.columns, dot)
@@ -74,10 +83,10 @@ def product_cycles(pixels: int, channels: int, steps: int, dot: dots.Dot, ending
     return total
 
 
-def pack(dot: dots.Dot, matrix: Array, first_sums: Array, multipliers: Array | None = None) -> Array:
+def pack(dot: dots.Dot, matrix: Array, first_sums: Array, *last: Array) -> Array:
     """The bytes of all the panels for a matrix of [output channel, step, `dot.depth`].
 
-    `multipliers` are for a dot that is scaled.
+    `last` are the scales and biases, for a dot that has them.
     """
     blocks = []
     for section in sections(len(matrix)):
@@ -94,8 +103,7 @@ def pack(dot: dots.Dot, matrix: Array, first_sums: Array, multipliers: Array | N
             return np.ascontiguousarray(turned).reshape(section.panels, -1).view(np.uint8)
 
         parts = [panels(first_sums[:, None], dot.sums), panels(matrix, dot.weights)]
-        if multipliers is not None:
-            parts.append(panels(multipliers[:, None], "float32"))
+        parts += [panels(each[:, None], "float32") for each in last]
         blocks.append(np.concatenate(parts, axis=1).reshape(-1))
     return np.concatenate(blocks) if len(blocks) > 1 else blocks[0]
 

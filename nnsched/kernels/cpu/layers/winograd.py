@@ -38,7 +38,7 @@ class WinogradEngine(Engine):
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer)
         lanes = target.current().lanes
-        self.cuts = [0, layer.outputs]
+        self.cuts, self.packing_key = [0, layer.outputs], ("winograd", layer.packing_key)
         self._depth, self._width = round_up(layer.inputs, lanes), round_up(layer.outputs, lanes)
         self.weight_bytes = 16 * tiles.packed_bytes(self._width, FLOATS, layer.inputs)
         # Few patches at a time keep the terms in the nearest cache, but each round reads all the weights.
@@ -59,25 +59,22 @@ class WinogradEngine(Engine):
         products = 16 * tiles.product_cycles(patches, self._width, self.layer.inputs, FLOATS, 2)
         return products + patches * (self._depth + self._width) / lanes * _TRANSFORM_CYCLES
 
-    def _image_bytes(self, image: Image, rows: int) -> int:
-        """Patches reach a row, a pixel and a vector beyond the image, for outputs that are thrown away."""
-        return round_up((rows + 1) * image.row + image.pixel + target.current().vector_bytes, pages.ALIGNMENT)
-
     def source_image(self, address: Address, rows: int, channels: int) -> tuple[Image, int]:
-        """The terms follow the image."""
+        """Patches reach a row, a pixel and a vector beyond the image, for outputs that are thrown away."""
         image = dense_image(address, self.padded_width, channels, self.format)
-        return image, self._image_bytes(image, rows) + 16 * sum(
-            map(self._term_bytes, (self._depth, self._width))
-        )
+        return image, (rows + 1) * image.row + image.pixel + target.current().vector_bytes
+
+    def spare_bytes(self, rows: int) -> int:
+        return 16 * (self._term_bytes(self._depth) + self._term_bytes(self._width))
 
     def calls(self, assembler: Assembler, band: Band) -> list[Call]:
         layer, source, lanes = self.layer, band.source, target.current().lanes
-        weights = assembler.constant(("winograd", layer.packing_key), self._packed, *layer.weights.origins)
+        weights = assembler.constant(self.packing_key, self._packed, *layer.weights.origins)
         matrix, pixels = Matrix(weights, self._width, layer.inputs), self._pixel_table(assembler, band)
         repeat = Repeat(
             16, self._term_bytes(self._depth), self.weight_bytes // 16, self._term_bytes(self._width)
         )
-        before = Rows(source.address + self._image_bytes(source, band.rows + 2), 4 * self._depth)
+        before = Rows(band.spare, 4 * self._depth)
         after = Rows(before.address + 16 * repeat.source, 4 * self._width)
         calls = []
         for first in range(0, self._patches(band.rows), self._round):

@@ -3,13 +3,15 @@
 from typing import NamedTuple
 
 from nnsched.kernels.simd import target
-from nnsched.kernels.simd.access import load, load_scalar, size_of
-from nnsched.kernels.simd.value import F32, I8, I16, I32, Value, call, multiply_add, splat
+from nnsched.kernels.simd.access import load_scalar, size_of
+from nnsched.kernels.simd.value import I8, I16, Value, call, multiply_add, splat
 
 
 class Dot(NamedTuple):
     source: str
     weights: str
+    is_dynamic: bool = False
+    """Whether each row of the source has a step and a zero point of its own."""
 
     @property
     def depth(self) -> int:
@@ -26,20 +28,19 @@ class Dot(NamedTuple):
         return self.weights != "float32"
 
     @property
+    def other_vectors(self) -> int:
+        """Beside the weights of one vector of sums: its first value, then any scale, then any late bias."""
+        return 1 + self.is_scaled + self.is_dynamic
+
+    @property
     def step_bytes(self) -> int:
         """The weights of one step for one vector of sums."""
         return target.current().lanes * self.depth * size_of(self.weights)
 
 
 FLOATS = Dot("float32", "float32")
-NARROW = Dot("float32", "int8")
-"""For few rows, when fetching the weights takes longer than widening them."""
 PAIRS = Dot("int16", "int16")
 QUADS = Dot("uint8", "int8")
-
-
-def load_weights(dot: Dot, address: Value) -> Value:
-    return load(address, "int8").to(I32).to(F32) if dot == NARROW else load(address, dot.sums)
 
 
 def load_source(dot: Dot, address: Value) -> Value:
@@ -49,7 +50,7 @@ def load_source(dot: Dot, address: Value) -> Value:
 def accumulate(dot: Dot, sums: Value, source: Value, weights: Value) -> Value:
     if dot.sums == "float32":
         return multiply_add(source, weights, sums)
-    return (_add_pairs if dot == PAIRS else _add_quads)(sums, source, weights)
+    return (_add_pairs if dot.depth == 2 else _add_quads)(sums, source, weights)
 
 
 def _add_pairs(sums: Value, source: Value, weights: Value) -> Value:

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from nnsched.kernels.cpu.native import dots
 from nnsched.kernels.cpu.native.ending import PIXEL_BYTES, SOURCE, Ending, Output, finish, pixel_offset
+from nnsched.kernels.cpu.native.rounding import MINUS_ZERO, STEP
 from nnsched.kernels.simd import target
-from nnsched.kernels.simd.access import int32_at, load, prefetch
+from nnsched.kernels.simd.access import int32_at, load, load_scalar, prefetch
 from nnsched.kernels.simd.kernel import Kernel
 from nnsched.kernels.simd.records import Address
 from nnsched.kernels.simd.staging import staged
-from nnsched.kernels.simd.value import Value
+from nnsched.kernels.simd.value import F32, Value, multiply_add, splat
 
 
 class Repeat(NamedTuple):
@@ -26,6 +27,7 @@ class Product(NamedTuple):
     """A tap is a run of `tap_bytes` that is contiguous in the source, at one offset from each pixel.
 
     The weights come in panels of `columns` vectors: the first sums, a row for each step, then any scales.
+    For a dynamic dot the first sums are those of the weights, which take out each row's zero point.
     """
 
     source: Address
@@ -55,11 +57,15 @@ def product(rows: int, columns: int, group: int, dot: dots.Dot, ending: Ending) 
     @staged
     def begin(weights: Value, panel_bytes: Value, source: Value, pixels: Value) -> Any:
         first = [load(each, dot.sums) for each in across(weights, panel_bytes, vector_bytes)]
-        return [first] * rows, [source + pixel_offset(pixels, row, SOURCE) for row in range(rows)]
+        sources = [source + pixel_offset(pixels, row, SOURCE) for row in range(rows)]
+        if dot.is_dynamic:
+            zeros = (splat(load_scalar(each + MINUS_ZERO, "int32")) for each in sources)
+            return [[sums * zero for sums in first] for zero in zeros], sources
+        return [first] * rows, sources
 
     @staged
     def step(tile: Any, sources: Any, offset: Value, weights: Value, panel_bytes: Value) -> Any:
-        factors = [dots.load_weights(dot, each) for each in across(weights, panel_bytes, dot.step_bytes)]
+        factors = [load(each, dot.sums) for each in across(weights, panel_bytes, dot.step_bytes)]
 
         def add(sums: Any, source: Value) -> list[Value]:
             return [
@@ -71,6 +77,15 @@ def product(rows: int, columns: int, group: int, dot: dots.Dot, ending: Ending) 
     @staged
     def end(p: Any, turn: Value, tile: Any, weights: Value, pixels: Value, vector: Value) -> None:
         scales = [load(each) for each in across(weights, p.panel_bytes, vector_bytes) if dot.is_scaled]
+        if dot.is_dynamic:
+            biases = [load(each) for each in across(weights + sums_bytes, p.panel_bytes, vector_bytes)]
+            starts = (p.source + pixel_offset(pixels, row, SOURCE) for row in range(rows))
+            steps = (splat(load_scalar(start + STEP, "float32")) for start in starts)
+            tile = [
+                list(map(multiply_add, [each.to(F32) * step for each in sums], scales, biases))
+                for sums, step in zip(tile, steps, strict=True)
+            ]
+            scales = []
         out = p.out._replace(target=p.out.target + turn * p.repeat.target)
         finish(ending, out, tile, pixels, vector, scales)
 

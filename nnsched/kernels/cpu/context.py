@@ -1,0 +1,18 @@
+"""What all the tables of one step share."""
+
+import threading
+from dataclasses import dataclass, field
+
+from nnsched.kernels.cpu.constants import Constants
+from nnsched.memory.blocks import Strategy
+
+
+@dataclass(frozen=True)
+class Context:
+    threads: int
+    packing: Strategy
+    expects_other_shapes: bool = False
+    """Whether to compile, with each kernel, those that would take its place for another shape."""
+    constants: Constants = field(default_factory=Constants)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    """Held while specialising, which changes the constants."""
