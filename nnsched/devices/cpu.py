@@ -48,7 +48,8 @@ class CpuDevice(BlockingDevice):
         return [None] * len(graph.operations)
 
     def prepare(self, graph: Graph, options: PrepareOptions) -> PreparedStep:
-        context = Context(self.threads, options.packing or strategy_for(multi_axis=False))
+        packing = options.packing or strategy_for(multi_axis=False)
+        context = Context(self.threads, packing, expects_other_shapes=bool(graph.likely_shapes))
         step = CpuStep(self, Program(graph, context))
         self.started_pool()
         return step

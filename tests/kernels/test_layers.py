@@ -134,6 +134,47 @@ def test_hybrid_weights(rows):
     check(net.b.build(net.b.fully_connected(net.input(rows, 21), weights, np.arange(37, dtype=np.float32))))
 
 
+@pytest.mark.parametrize("by_row", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "depth"), [(1, 1), (3, LANES - 1), (7, LANES), (9, 4 * LANES + 1), (700, 300)]
+)
+def test_rounded_inputs(rows, depth, by_row):
+    net = Layers()
+    b, real = net.b, net.rng.standard_normal((3 * LANES + 5, depth))
+    signed = b.constant(real, "int8", scale=net.rng.uniform(0.03, 0.04, len(real)))
+    unsigned = b.constant(real, "uint8", scale=0.02, zero_point=100)
+    x, y = (b.round_to_8_bits(b.abs(net.input(rows, depth, name=name)), by_row=by_row) for name in "xy")
+    z, bias = (
+        b.round_to_8_bits(net.input(rows, depth, name="z"), by_row=by_row),
+        real[:, 0].astype(np.float32),
+    )
+    shared = b.fully_connected(z, signed, bias), b.gelu(b.fully_connected(z, unsigned, bias))
+    check(b.build(*shared, b.fully_connected(x, signed), y, b.fully_connected(y, signed)), threads=2)
+
+
+def test_a_layer_before_a_shared_rounding_is_written_out():
+    b = ModelBuilder()
+    same = b.fully_connected(b.input("x", (40, 8)), np.eye(8, dtype=np.float32))
+    x, weights = b.round_to_8_bits(same, by_row=True), b.constant(np.tri(8), "int8", scale=0.01)
+    check(b.build(b.fully_connected(x, weights), b.fully_connected(x, weights, activation="relu")))
+
+
+def test_swish_is_part_of_its_layer():
+    net = Layers()
+    x = net.conv(net.input(1, 9, 9, 5), 20)
+    assert check(net.b.build(net.b.mul(net.b.logistic(x), x))).arena_bytes == 0
+    check(net.b.build(x, net.b.mul(x, net.b.logistic(x))))
+
+
+@pytest.mark.parametrize("pointwise", [False, True])
+def test_a_long_series_of_tasks(pointwise, monkeypatch):
+    monkeypatch.setattr(chains, "TASK_CYCLES", 5000)
+    net = Layers()
+    x = net.input(7, 9, 10, 12)
+    y = net.b.add(net.conv(net.conv(x, 40), 12), x) if pointwise else net.bottleneck(x, 40, 12)
+    assert len(check(net.b.build(y), threads=2).tasks) > 7
+
+
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("threads", [1, 2, 3])
 @pytest.mark.parametrize("cache", [8 << 10, 64 << 10, 1 << 20])
@@ -214,6 +255,8 @@ def test_the_path_for_vnni(byte_products):
     x = b.input("x", (9, 8), "uint8", scale=0.02, zero_point=77)
     check(b.build(b.fully_connected(x, weights, scale=0.1, zero_point=120)))
     assert set(byte_products) == {dots.QUADS}
+    test_rounded_inputs(9, 21, by_row=True)
+    assert dots.QUADS._replace(is_dynamic=True) in byte_products
 
 
 @pytest.mark.skipif(not target.current().is_x86, reason="VNNI is x86's")

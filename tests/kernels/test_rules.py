@@ -51,6 +51,8 @@ EXTREMES = np.array(
         "ceil",
         "round",
         "square",
+        "softplus",
+        "erf",
     ],
 )
 def test_functions_keep_their_precision_over_the_whole_range(operation):
@@ -245,6 +247,15 @@ def test_lstm(time_major, plain):
         **weights,
     )
     check(b.build(*results), threads=2)
+
+
+@pytest.mark.parametrize("reset_after", [False, True])
+@pytest.mark.parametrize(("batch", "units"), [(1, 3), (5, 33)])
+def test_gru(batch, units, reset_after):
+    b, rng = ModelBuilder(), np.random.default_rng(0)
+    weights, bias = (random_values(rng, shape, "float32") / 4 for shape in ((3 * units, units), 3 * units))
+    gates, state = b.input("gates", (4, batch, 3 * units)), b.input("state", (batch, units))
+    check(b.build(*b.gru(gates, weights, bias, state, reset_after=reset_after)), threads=2)
 
 
 def test_one_step_of_an_lstm():

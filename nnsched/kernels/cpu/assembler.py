@@ -4,7 +4,7 @@ import itertools
 import math
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from nnsched.graph.types import Array, TensorType
 from nnsched.kernels.cpu.constants import Constant, settle
 from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.native.scheduler import CALL_HEADER
-from nnsched.kernels.cpu.table import FIRST_ARGUMENT, LOOP_TIMEOUT, Failure, Table
+from nnsched.kernels.cpu.table import FIRST_ARGUMENT, LOOP_TIMEOUT, SMALL_FRAME_BYTES, Failure, Table
 from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import BUFFER_SHIFT, NULL, SCRATCH, Address, flatten, layout_of
 from nnsched.memory import pages
@@ -131,7 +131,7 @@ class Assembler:
             bases[buffers] = list(bin_.offsets.values())
         commands, tasks = _merged(self._commands, task_starts)
         origin = pages.address_of(code)
-        return Table(
+        table = Table(
             inputs=tuple(inputs),
             outputs=tuple(outputs),
             commands=np.array(commands, np.int64),
@@ -145,7 +145,9 @@ class Assembler:
             has_loops=LOOP_TIMEOUT >> BUFFER_SHIFT in lifetimes,
             failures={origin + offset: failure for offset, failure in failures.items()},
             owned=(code, *self._constants),
+            spare_frames=self.context.spare_frames,
         )
+        return replace(table, spare_frames=[]) if table.run_bytes < SMALL_FRAME_BYTES else table
 
     def _encode(self) -> tuple[Array, list[list[int]], dict[int, Failure], dict[int, tuple[int, int]]]:
         """The calls as words, where each command's tasks start in them, and what they touch."""

@@ -4,6 +4,7 @@ import threading
 from dataclasses import dataclass, field
 
 from nnsched.kernels.cpu.constants import Constants
+from nnsched.kernels.cpu.table import Frame
 from nnsched.memory.blocks import Strategy
 
 
@@ -14,5 +15,6 @@ class Context:
     expects_other_shapes: bool = False
     """Whether to compile, with each kernel, those that would take its place for another shape."""
     constants: Constants = field(default_factory=Constants)
+    spare_frames: list[Frame] = field(default_factory=list)
     lock: threading.Lock = field(default_factory=threading.Lock)
     """Held while specialising, which changes the constants."""

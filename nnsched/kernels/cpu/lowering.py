@@ -18,11 +18,13 @@ from nnsched.kernels.cpu.rewrites import REWRITES, rewritten
 from nnsched.kernels.cpu.rules import (
     detection,
     elementwise,
+    gru,
     indexing,
     lstm,
     matmul,
     movement,
     resize,
+    rounding,
     scanning,
     searching,
     statistics,
@@ -181,17 +183,8 @@ def _emit_while(places: Places, site: Site) -> None:
 
 
 _FAMILIES = (
-    detection,
-    elementwise,
-    indexing,
-    lstm,
-    matmul,
-    movement,
-    resize,
-    scanning,
-    searching,
-    statistics,
-    transformer,
+    *(detection, elementwise, gru, indexing, lstm, matmul, movement),
+    *(resize, rounding, scanning, searching, statistics, transformer),
 )
 RULES: dict[str, Rule] = {
     **{kind: rule for family in _FAMILIES for kind, rule in family.RULES.items()},

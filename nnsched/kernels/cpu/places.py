@@ -28,6 +28,8 @@ class Places:
         self.uses = Counter([*graph.outputs, *(index for each in graph.operations for index in each.reads)])
         self.windows: dict[int, tuple[int, int]] = {}
         """Tensors that a layer writes straight into some channels of another: that one, and the offset."""
+        self.extremes: dict[int, tuple[Address, int]] = {}
+        """For tensors that are rounded as a whole: where their extremes lie, and how many."""
         self._addresses = dict(given)
         self._homes = _homes(graph, set(given))
 

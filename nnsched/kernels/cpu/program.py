@@ -3,11 +3,12 @@
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from nnsched.graph.graph import Graph, Operation, Origin
-from nnsched.graph.types import Array, Shape
+from nnsched.graph.types import Array, Shape, is_known
 from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.lowering import is_native, lower, native_kinds, prepared
 from nnsched.kernels.cpu.places import site_of
@@ -17,9 +18,9 @@ from nnsched.ops.inference import fold_constants
 from nnsched.ops.reference import outputs_of, run_operation
 from nnsched.ops.signature import Environment
 
-_MAX_SCHEDULES = 256
-_MAX_BYTES = 256 << 20
-"""The arenas of a program's specialisations, beyond the newest."""
+_MAX_BYTES = 64 << 20
+"""For all of a program's specialisations. The oldest make room."""
+_BYTES_PER_TENSOR = 400
 
 Inputs = Sequence[Array | None]
 
@@ -50,10 +51,11 @@ class Schedule:
     table: Table | None = None
     """Set, with no stages, if one table takes the graph's inputs to its outputs."""
 
-    @property
-    def tables(self) -> list[Table]:
+    @cached_property
+    def own_bytes(self) -> int:
         works = (self.table, *(stage.work for stage in self.stages if isinstance(stage, _Part)))
-        return [work for work in works if isinstance(work, Table)]
+        tables = sum(work.own_bytes for work in works if isinstance(work, Table))
+        return tables + _BYTES_PER_TENSOR * len(self.graph.tensors)
 
 
 class Program:
@@ -64,14 +66,16 @@ class Program:
         self.reads_parameters = bool(self._parameters)
         """Whether the values of some inputs decide which table serves them."""
         self._schedules: dict[Hashable, Schedule] = {}
+        self._bytes = 0
         self._subprograms: dict[Graph, Program] = {}
 
     def warm(self) -> list[Origin]:
-        """Compiles for the stored shapes, and gives the operations that are left to their definitions."""
-        types, undecided = self.graph.types(self.graph.inputs), list(self.graph.operations)
-        interpreted = []
-        if not self._parameters and all(type_.is_static for type_ in types):
-            stages = self.schedule([np.broadcast_to(False, type_.extents) for type_ in types]).stages
+        """Compiles for the stored and likely shapes. Gives the operations left to their definitions."""
+        stored = tuple(type_.shape for type_ in self.graph.types(self.graph.inputs))
+        schedules = {} if self._parameters else self._warm_schedules([stored, *self.graph.likely_shapes])
+        undecided, interpreted = list(self.graph.operations), []
+        if stored in schedules:
+            stages = schedules[stored].stages
             interpreted = [stage for stage in stages if isinstance(stage, Operation)]
             rest = [
                 stage.work for stage in stages if isinstance(stage, _Part) and isinstance(stage.work, Program)
@@ -81,6 +85,16 @@ class Program:
                 self._subprogram(graph).warm()
         interpreted += [operation for operation in undecided if operation.kind not in native_kinds()]
         return list(dict.fromkeys(operation.origin for operation in interpreted))
+
+    def _warm_schedules(self, samples: Sequence[tuple[Shape, ...]]) -> dict[tuple[Shape, ...], Schedule]:
+        """The largest goes first, since it decides how the weights are packed for all."""
+        inputs = {
+            sample: [np.broadcast_to(False, shape) for shape in sample if is_known(shape)]
+            for sample in samples
+        }
+        known = (sample for sample in inputs if len(inputs[sample]) == len(sample))
+        largest_first = sorted(known, key=lambda sample: -sum(each.size for each in inputs[sample]))
+        return {sample: self.schedule(inputs[sample]) for sample in largest_first}
 
     def ready_table(self, inputs: Inputs) -> Table | None:
         """The one table that serves these inputs, if there is one already."""
@@ -150,15 +164,14 @@ class Program:
                     if array is None or at in self._parameters
                 }
                 schedule = _scheduled(prepared(self.graph, shapes, values).pruned(), self._context)
-                self._make_room()
-                self._schedules[key] = schedule
+                self._keep(key, schedule)
             return self._schedules[key]
 
-    def _make_room(self) -> None:
-        held = {key: sum(table.run_bytes for table in each.tables) for key, each in self._schedules.items()}
-        while len(held) >= _MAX_SCHEDULES or sum(held.values()) > _MAX_BYTES:
-            oldest = next(iter(held))
-            del held[oldest], self._schedules[oldest]
+    def _keep(self, key: Hashable, schedule: Schedule) -> None:
+        while self._schedules and self._bytes + schedule.own_bytes > _MAX_BYTES:
+            self._bytes -= self._schedules.pop(next(iter(self._schedules))).own_bytes
+        self._schedules[key] = schedule
+        self._bytes += schedule.own_bytes
 
 
 def _scheduled(graph: Graph, context: Context) -> Schedule:

@@ -1,7 +1,7 @@
 """A graph with fixed shapes, as native commands. One table serves any number of runs at once."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -21,6 +21,7 @@ Failure = Callable[[float], Error]
 
 _FEW_FRAMES, _MANY_FRAMES, _SPARE_BYTES = 4, 32, 64 << 20
 """How many are kept for later runs. A chain needs one for each of its runs."""
+SMALL_FRAME_BYTES = 256 << 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +45,8 @@ class Table:
     failures: Mapping[int, Failure]
     owned: tuple[object, ...]
     """What the addresses point into."""
-    spare_frames: list["Frame"] = field(default_factory=list)
+    spare_frames: list["Frame"]
+    """Large tables of one step share this list, so that each new shape does not add an arena."""
 
     @property
     def arena_bytes(self) -> int:
@@ -54,30 +56,38 @@ class Table:
     def run_bytes(self) -> int:
         return self.arena_bytes + self.threads * self.scratch_bytes
 
+    @property
+    def own_bytes(self) -> int:
+        """Roughly what is freed with it."""
+        return int(self.tasks[-1] - self.tasks[0]) + (self.run_bytes < SMALL_FRAME_BYTES) * self.run_bytes
+
     @cached_property
     def buffered_frame(self) -> "BufferedFrame":
         return BufferedFrame(self)
 
     def take_frame(self) -> "Frame":
         try:
-            return self.spare_frames.pop()
+            frame = self.spare_frames.pop()
         except IndexError:
             return Frame(self)
+        return frame if frame.commands is self.commands else Frame(self, frame.memory)
 
     def give_back(self, frame: "Frame") -> None:
         count = len(self.spare_frames)
-        if count < _FEW_FRAMES or (count < _MANY_FRAMES and count * self.run_bytes < _SPARE_BYTES):
+        if count < _FEW_FRAMES or (count < _MANY_FRAMES and count * frame.memory.nbytes < _SPARE_BYTES):
             self.spare_frames.append(frame)
 
 
 class Frame:
     """All the memory of one run, apart from its inputs and outputs."""
 
-    def __init__(self, table: Table) -> None:
-        self._memory = pages.allocate(pages.ALIGNMENT + table.run_bytes)
-        self._loop_timeout = self._memory[:8].view(np.int64)
+    def __init__(self, table: Table, spare: Array | None = None) -> None:
+        size = pages.ALIGNMENT + table.run_bytes
+        self.memory = spare if spare is not None and spare.nbytes >= size else pages.allocate(size)
+        self.commands = table.commands
+        self._loop_timeout = self.memory[:8].view(np.int64)
         self._bases = table.bases.copy()
-        self._bases[LOOP_TIMEOUT >> BUFFER_SHIFT] = start = pages.address_of(self._memory)
+        self._bases[LOOP_TIMEOUT >> BUFFER_SHIFT] = start = pages.address_of(self.memory)
         start += pages.ALIGNMENT
         for buffers, size in zip(table.placed, table.bin_bytes, strict=True):
             self._bases[buffers] += start

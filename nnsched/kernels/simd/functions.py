@@ -71,11 +71,27 @@ def hard_swish(x: Value) -> Value:
     return x * clamp(multiply_add(x, 1 / 6, 0.5), 0.0, 1.0)
 
 
-def gelu(x: Value) -> Value:
-    # The tail of the normal distribution, by Abramowitz and Stegun's formula 7.1.26.
+def softplus(x: Value) -> Value:
+    tail = decay(-intrinsic("fabs", x))
+    ratio = tail / (2 + tail)  # log(1 + tail) is twice its inverse hyperbolic tangent.
+    return at_least(x, 0.0) + ratio * _polynomial(ratio * ratio, [2 / odd for odd in range(1, 15, 2)])
+
+
+def _normal_tail(x: Value) -> Value:
+    """The share of a normal distribution beyond x or -x, by Abramowitz and Stegun's formula 7.1.26."""
     t = 1 / multiply_add(intrinsic("fabs", x), 0.3275911 / math.sqrt(2), 1.0)
     series = _polynomial(t, [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
-    tail = 0.5 * series * decay(-0.5 * x * x)
+    return 0.5 * series * decay(-0.5 * x * x)
+
+
+def erf(x: Value) -> Value:
+    near_zero = x * _polynomial(x * x, [2 / math.sqrt(math.pi) / each for each in (1, -3, 10, -42)])
+    beyond = intrinsic("copysign", 1 - 2 * _normal_tail(x * math.sqrt(2)), x)
+    return select(intrinsic("fabs", x) < 0.25, near_zero, beyond)
+
+
+def gelu(x: Value) -> Value:
+    tail = _normal_tail(x)
     return x * select(x < 0, tail, 1 - tail)
 
 

@@ -25,6 +25,7 @@ def _convert(node: Node, kind: str = "", operands: str = "", **fixed: Any) -> No
 
     `operands` says what each of the operator's inputs is to that operation, an input or an attribute,
     where that is not just its own inputs in order. Options become the attributes of the same name.
+    `fixed` overrules attributes and inputs, by name.
     """
     kind = kind or node.name
     signature, count = signature_of(kind), len(node.operator.inputs)
@@ -46,6 +47,7 @@ def _convert(node: Node, kind: str = "", operands: str = "", **fixed: Any) -> No
             attrs[name] = node.attribute(kind, name, node.input(slot))
         elif name in signature.input_names and (node.has(slot) or name not in signature.optional):
             inputs[name] = node.weights(slot) if name in _WEIGHTS else node.input(slot)
+    inputs |= {name: fixed.pop(name) for name in signature.input_names if name in fixed}
     node.finish(kind, [inputs.get(name) for name in signature.input_names], **attrs | fixed)
 
 
@@ -78,7 +80,12 @@ def _depthwise_conv(node: Node) -> None:
 def _fully_connected(node: Node) -> None:
     if node.option("weights_format"):
         node.lack("FULLY_CONNECTED with shuffled weights")
-    _convert(node)
+    source, depth = node.type(node.input(0)), node.stored(1).shape[-1:]
+    is_hybrid = source.kind is Kind.FLOAT32 and node.type(node.input(1)).kind.is_quantized
+    if is_hybrid and node.stored(0).shape[-1:] == depth and depth:
+        _convert(node, input=node.compute("ROUND_TO_8_BITS", [node.input(0)], source, by_row=True))
+    else:
+        _convert(node)
 
 
 def _div(node: Node) -> None:

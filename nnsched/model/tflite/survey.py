@@ -18,27 +18,27 @@ class _Extent:
     nesting: int
 
 
+def _measure(file: File, number: int, callers: tuple[int, ...], extents: dict[int, _Extent]) -> _Extent:
+    require(number not in callers, f"subgraph {number} calls itself")
+    require(len(callers) <= MAX_NESTING, _TOO_DEEP)
+    if number not in extents:
+        operators, called = file.subgraphs[number].operators, []
+        for operator in operators:
+            for option in CALLED_SUBGRAPHS.get(operator.origin.name, ()):
+                with concerning(operator.origin):
+                    callee = in_range(operator.options.get(option, 0), len(file.subgraphs), "subgraph")
+                    called.append(_measure(file, callee, (*callers, number), extents))
+        extents[number] = _Extent(
+            len(operators) + sum(each.operators for each in called),
+            _bulk(file.subgraphs[number]) + sum(each.bulk for each in called),
+            max((each.nesting + 1 for each in called), default=0),
+        )
+    return extents[number]
+
+
 def reachable_subgraphs(file: File, entry: int) -> list[int]:
     extents: dict[int, _Extent] = {}
-
-    def measure(number: int, callers: tuple[int, ...]) -> _Extent:
-        require(number not in callers, f"subgraph {number} calls itself")
-        require(len(callers) <= MAX_NESTING, _TOO_DEEP)
-        if number not in extents:
-            operators, called = file.subgraphs[number].operators, []
-            for operator in operators:
-                for option in CALLED_SUBGRAPHS.get(operator.origin.name, ()):
-                    with concerning(operator.origin):
-                        callee = in_range(operator.options.get(option, 0), len(file.subgraphs), "subgraph")
-                        called.append(measure(callee, (*callers, number)))
-            extents[number] = _Extent(
-                len(operators) + sum(each.operators for each in called),
-                _bulk(file.subgraphs[number]) + sum(each.bulk for each in called),
-                max((each.nesting + 1 for each in called), default=0),
-            )
-        return extents[number]
-
-    whole = measure(entry, ())
+    whole = _measure(file, entry, (), extents)
     require(whole.nesting <= MAX_NESTING, _TOO_DEEP)
     require(
         whole.operators <= MAX_OPERATIONS, f"the model is above the limit of {MAX_OPERATIONS:,} operations"

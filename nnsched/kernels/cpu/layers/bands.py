@@ -7,6 +7,7 @@ from nnsched.kernels.cpu.layers.chains import Chain, Rows, reads_in_place, sourc
 from nnsched.kernels.cpu.layers.engine import NO_IMAGE, Band, Engine, Image, dense_image, format_of
 from nnsched.kernels.cpu.native.numbers import Storage
 from nnsched.kernels.cpu.places import Places
+from nnsched.kernels.cpu.rules.rounding import extremes_of
 from nnsched.kernels.cpu.strided import View, filling, mapping
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import size_of
@@ -82,9 +83,9 @@ def _task(places: Places, chain: Chain, picture: int, band: range, part: range) 
             residual = residual.moved(picture * layer.shape.down.target + made.start, 0, outputs[at].start)
         if sources[at] is not source:
             calls += _padding(assembler, engine, sources[at], needs[at], len(inputs[at]))
-        calls += engine.calls(
-            assembler, Band(sources[at], targets[at], residual, len(made), outputs[at], spare)
-        )
+        extremes = extremes_of(places, layer.source) if layer.rounding == "whole" else None
+        own = Band(sources[at], targets[at], residual, len(made), outputs[at], spare, extremes)
+        calls += engine.calls(assembler, own)
     return calls
 
 

@@ -63,7 +63,7 @@ def reads_in_place(engine: Engine) -> bool:
 
 
 def _engine(layer: Layer, constants: Constants) -> Engine:
-    if layer.rounds_input:
+    if layer.rounding:
         return HybridEngine(layer)
     if is_depthwise(layer):
         return PlanarEngine(layer)

@@ -12,6 +12,7 @@ from nnsched.graph.types import Array, Kind, TensorType
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers.layer import Layer, reach
 from nnsched.kernels.cpu.native.ending import Ending, Output, Scaling
+from nnsched.kernels.cpu.native.rounding import Floats
 from nnsched.kernels.cpu.strided import UNBOUNDED
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import size_of
@@ -67,6 +68,8 @@ class Band(NamedTuple):
     channels: range
     spare: Address
     """The engine's `spare_bytes`."""
+    extremes: Floats | None = None
+    """Of a source that is rounded as a whole."""
 
 
 class Engine(ABC):

@@ -1,5 +1,6 @@
 """Folds padding, biases, activations and residuals into layers, and strings the layers together."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -20,6 +21,7 @@ Item = Site | list[Layer]
 def fused(graph: Graph, sites: list[Site], uses: Mapping[int, int]) -> list[Item]:
     """Whatever is fused runs where its last operation stood, when all that it reads is there."""
     pending: dict[int, Site | Layer] = {}  # By result, in running order.
+    uses = Counter(uses)
 
     def private(index: int) -> Site | Layer | None:
         return pending.get(index) if uses[index] == 1 else None
@@ -35,12 +37,44 @@ def fused(graph: Graph, sites: list[Site], uses: Mapping[int, int]) -> list[Item
         del pending[index]
         return pad
 
+    def with_rounding(layer: Layer) -> Layer:
+        """Each layer that shares a rounding does it for itself, band by band."""
+        site = pending.get(layer.source)
+        if not isinstance(site, Site) or site.operation.kind != "ROUND_TO_8_BITS":
+            return layer
+        by_row = site.call["by_row"]
+        if not layer.weights.type.kind.is_quantized or (by_row and site.call.shape()[-1] != layer.inputs):
+            return layer
+        uses[site.source()] += 1
+        uses[site.result] -= 1
+        if not uses[site.result]:
+            del pending[site.result]
+            uses[site.source()] -= by_row  # Finding the whole tensor's extremes is a use too.
+        return replace(layer, source=site.source(), rounding="rows" if by_row else "whole")
+
+    def with_swish(site: Site) -> Layer | None:
+        """A MUL of a layer's output and the LOGISTIC of that."""
+        for index, gated in (site.operation.reads, site.operation.reads[::-1]):
+            layer, gate = pending.get(index), private(gated)
+            if not (isinstance(layer, Layer) and isinstance(gate, Site)) or layer.has_second_step:
+                continue
+            swishes = gate.operation.kind == "LOGISTIC" and gate.source() == index and uses[index] == 2
+            if swishes and not layer.is_quantized and site.call.output == layer.target_type:
+                del pending[index], pending[gated]
+                bounds = activation_range(site.call)
+                return replace(layer, target=site.result, formula="SWISH", last_bounds=bounds)
+        return None
+
     for site in sites:
         item: Site | Layer = site
         if is_layer(site):
             item = layer_of(site)
             if site.operation.kind in CONVOLUTIONS and (pad := take_padding(item.source, (2, 3, 4, 5))):
                 item = _with_padding(item, pad)
+            elif site.operation.kind == "FULLY_CONNECTED":
+                item = with_rounding(item)
+        elif site.operation.kind == "MUL" and (swish := with_swish(site)):
+            item = swish
         elif all_real(site):
             # Of two layers that meet in an ADD, the one that is written later takes it.
             for index in sorted(site.operation.reads, reverse=True):

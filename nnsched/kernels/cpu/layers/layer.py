@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -49,7 +50,8 @@ class Layer:
     bounds: tuple[float, float]
     target: int
     target_type: TensorType
-    rounds_input: bool = False
+    rounding: Literal["rows", "whole"] | None = None
+    """Whether its source is first rounded to 8 bits, and what the levels then span."""
     # At most one second step: a formula, or a residual to add.
     formula: str | None = None
     alpha: float = 0.0
@@ -171,5 +173,4 @@ def layer_of(site: Site) -> Layer:
         activation_range(call),
         site.result,
         call.output,
-        call.attrs.get("rounds_input", False),
     )

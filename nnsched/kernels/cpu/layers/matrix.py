@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -91,6 +91,19 @@ class Matrix:
         ending = Ending("float32", residual=addend and "float32", clamps=limit < math.inf, clamps_last=False)
         return self.times(assembler, source.address, (count, 1), strides, ending, output, channels, repeat)
 
+    def emit_times_rows(
+        self, assembler: Assembler, count: int, source: Rows, result: Rows, **options: Any
+    ) -> None:
+        """As a command of its own, shared by channels."""
+        first = tiles.sections(self.channels)[0]
+
+        def part(start: int, stop: int) -> list[Call]:
+            end = self.channels if stop == len(first.channels) else stop  # The last task has the odd panel.
+            return self.times_rows(assembler, count, source, result, channels=range(start, end), **options)
+
+        cycles = tiles.product_cycles(count, self.channels, self.tap_steps, self.dot, 2)
+        assembler.share(len(first.channels), cycles, part, first.panel_channels)
+
 
 def _compile_all_tiles(section: tiles.Section, dot: dots.Dot, ending: Ending) -> None:
     """Whatever other numbers of rows, or other slices of the channels, may call for."""
@@ -102,7 +115,7 @@ def _compile_all_tiles(section: tiles.Section, dot: dots.Dot, ending: Ending) ->
 def _choose_dot(layer: Layer) -> dots.Dot:
     """The number of rows plays no part, so that all shapes share the packed weights."""
     weights, machine = layer.weights, target.current()
-    if not (layer.is_quantized or layer.rounds_input) or weights.type.dtype.itemsize > 1:
+    if not (layer.is_quantized or layer.rounding) or weights.type.dtype.itemsize > 1:
         return dots.FLOATS
     largest_sum = 255 * 255 * weights.filter[0].size
     if layer.is_quantized:
@@ -110,8 +123,8 @@ def _choose_dot(layer: Layer) -> dots.Dot:
     if (layer.is_quantized and layer.source_type.dtype.itemsize > 1) or largest_sum >= 2**31:
         return dots.FLOATS
     if (machine.has_vnni or machine.emulate_byte_products) and _fit_bytes(weights):
-        return dots.QUADS._replace(is_dynamic=layer.rounds_input)
-    return dots.PAIRS._replace(is_dynamic=layer.rounds_input) if machine.is_x86 else dots.FLOATS
+        return dots.QUADS._replace(is_dynamic=not layer.is_quantized)
+    return dots.PAIRS._replace(is_dynamic=not layer.is_quantized) if machine.is_x86 else dots.FLOATS
 
 
 def _fit_bytes(weights: Weights) -> bool:

@@ -17,7 +17,7 @@ CLAMPS = {
     "RELU_0_TO_1": (0.0, 1.0),
 }
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "CAST")
-_VARIANTS = ("IDENTITY", "SHIFT", "NONZERO", "CLAMP_TO_BYTE", "GELU_TANH", "TRUNCATED_DIV")
+_VARIANTS = ("IDENTITY", "SHIFT", "NONZERO", "CLAMP_TO_BYTE", "GELU_TANH", "SWISH", "TRUNCATED_DIV")
 """The formulas that are not operations themselves."""
 
 

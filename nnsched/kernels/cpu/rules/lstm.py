@@ -13,7 +13,6 @@ from nnsched.kernels.cpu.native.dots import FLOATS
 from nnsched.kernels.cpu.native.lstm import Cell, lstm_cell
 from nnsched.kernels.cpu.places import Places, Rule, Site
 from nnsched.kernels.cpu.strided import View, copy_bytes, copying, filling
-from nnsched.kernels.simd.kernel import Call
 from nnsched.ops.lstm_layer import Lstm, lstm_of
 from nnsched.ops.recurrence import CellActivation
 
@@ -35,19 +34,6 @@ def _stacked(site: Site, layer: Lstm, part: str) -> Array:
         np.zeros(layer.units, np.float32) if at is None else site.constant(at) for at in positions
     ]
     return np.concatenate([arrays[0] if layer.input_gate else -arrays[0], *arrays[1:]])
-
-
-def _multiply(
-    assembler: Assembler, matrix: Matrix, count: int, source: Rows, result: Rows, **options: Any
-) -> None:
-    first = tiles.sections(matrix.channels)[0]
-
-    def part(start: int, stop: int) -> list[Call]:
-        end = matrix.channels if stop == len(first.channels) else stop  # The last task has the odd panel.
-        return matrix.times_rows(assembler, count, source, result, channels=range(start, end), **options)
-
-    cycles = tiles.product_cycles(count, matrix.channels, matrix.tap_steps, FLOATS, 2)
-    assembler.share(len(first.channels), cycles, part, first.panel_channels)
 
 
 def _matrices(assembler: Assembler, site: Site, layer: Lstm) -> tuple[Matrix, Matrix, Matrix | None]:
@@ -99,15 +85,19 @@ def _emit(places: Places, site: Site) -> None:
     for step in range(along.steps):
         if step % together == 0:
             count = min(together, along.steps - step) * batch
-            _multiply(assembler, inputs, count, at_step(site.source(), step, along.features), from_inputs)
+            inputs.emit_times_rows(
+                assembler, count, at_step(site.source(), step, along.features), from_inputs
+            )
         addend = from_inputs._replace(address=from_inputs.address + step % together * batch * sums.stride)
-        _multiply(assembler, recurrent, batch, output, sums, addend=addend)
+        recurrent.emit_times_rows(assembler, batch, output, sums, addend=addend)
         output = at_step(sequence, step, layer.output_size)
         hidden = unprojected if projection else output
         record = Cell(sums.address, peepholes, state, *hidden, batch, units, layer.cell_clip or math.inf)
         assembler.command([[lstm_cell(record)]], 8 * batch * units)
         if projection:
-            _multiply(assembler, projection, batch, hidden, output, limit=layer.projection_clip or math.inf)
+            projection.emit_times_rows(
+                assembler, batch, hidden, output, limit=layer.projection_clip or math.inf
+            )
     if final:
         to = places.view(final[0])
         last = View(output.address, (output.stride, 4), to.storage)

@@ -1,0 +1,49 @@
+"""The float GRU, unrolled: a matrix product or two and a unit for each step."""
+
+from typing import Any
+
+from nnsched.graph.types import Kind
+from nnsched.kernels.cpu.layers import tiles
+from nnsched.kernels.cpu.layers.matrix import Matrix, Rows
+from nnsched.kernels.cpu.native.dots import FLOATS
+from nnsched.kernels.cpu.native.gru import Unit, gru_unit
+from nnsched.kernels.cpu.places import Places, Rule, Site
+from nnsched.kernels.cpu.strided import copy_bytes
+
+
+def _accepts(site: Site) -> bool:
+    return site.call.input().kind is Kind.FLOAT32 and site.are_constant([1, 2])
+
+
+def _emit(places: Places, site: Site) -> None:
+    (steps, batch, units), assembler = site.call.output.extents, places.assembler
+    weights: Any = site.constant(1)
+    bias: Any = site.constant(2)
+    size = 4 * batch * units
+    recalled, state = assembler.buffer(3 * size), places[site.source(3)]
+
+    def recall(source: int, first: int, stop: int) -> None:
+        """These of the three parts."""
+        own = slice(first * units, stop * units)
+        packed = assembler.constant(
+            ("gru", first, stop), lambda: tiles.pack(FLOATS, weights[own, :, None], bias[own]), weights, bias
+        )
+        ends = Rows(source, 4 * units), Rows(recalled + 4 * own.start, 12 * units)
+        Matrix(packed, own.stop - own.start, units).emit_times_rows(assembler, batch, *ends)
+
+    for step in range(steps):
+        to, gates = places[site.result] + step * size, places[site.source()] + 3 * step * size
+        unit = Unit(to, gates, recalled, state, batch, units)
+        if site.call["reset_after"]:
+            recall(state, 0, 3)
+            assembler.command([[gru_unit(unit, "both")]], 2 * size)
+        else:
+            recall(state, 0, 2)
+            assembler.command([[gru_unit(unit, "reset")]], size)
+            recall(to, 2, 3)
+            assembler.command([[gru_unit(unit, "update")]], size)
+        state = to
+    copy_bytes(assembler, places[site.operation.outputs[1]], state, size)
+
+
+RULES = {"GRU": Rule(_emit, _accepts)}
