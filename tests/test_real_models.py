@@ -11,7 +11,7 @@ from nnsched.core.levels import L1
 from nnsched.devices import CpuDevice, ReferenceDevice
 from nnsched.ops.calls import feature_level
 from tests.data import data_path
-from tests.tflite_files import invoke, litert, pack, run_litert, schema, unpack
+from tests.tflite_files import invoke, litert, run_litert
 
 PORTRAIT, CAT = "grace_hopper.png", "cat.png"
 EIGHT_BIT = ["mobilenet_v2_int8", "mobilenet_v2_uint8", "ssd_mobilenet_v1_uint8", "kws_int8", "vww_int8"]
@@ -115,27 +115,17 @@ def test_the_gru_reads_digits_through_either_branch(runtime):
         assert np.flatnonzero(np.vstack(results).argmax(1) != digits["labels"]).tolist() == [11]
 
 
-def with_float_weights(data):
-    file = unpack(data)
-    for each in file.subgraphs[0].tensors:
-        if each.type == schema.TensorType.INT8:
-            buffer = file.buffers[each.buffer]
-            buffer.data = np.float32(buffer.data.view(np.int8) * each.quantization.scale).view(np.uint8)
-            each.type, each.quantization = schema.TensorType.FLOAT32, None
-    return pack(file)
-
-
 def test_the_hybrid_denoiser_follows_litert_through_a_recording(runtime):
-    """LiteRT rounds each dense layer's input to 8 bits, but not once the weights are floats."""
+    """LiteRT's usual kernels round each dense layer's input as we do, and its reference kernels otherwise."""
     sound = np.fromfile(data_path("models", "inputs", "yes.wav"), "<i2", offset=44) / 32768
     net, data = runtime.compile_sync(model("dtln1_hybrid")), contents("dtln1_hybrid")
-    hybrid, exact = litert(data), litert(with_float_weights(data))
+    usual, reference = litert(data, reference=False), litert(data)
     state = np.zeros(net.inputs[1].shape, np.float32)
     for start in range(0, len(sound) - 512, 128):
         inputs = np.abs(np.fft.rfft(sound[start : start + 512])).astype(np.float32)[None, None], state
-        results, expected = net.run_sync(*inputs), invoke(hybrid, inputs)
+        results, expected = net.run_sync(*inputs), invoke(reference, inputs)
         assert_close(results, expected, 0.08)
-        assert_close(results, invoke(exact, inputs))
+        assert_close(results, invoke(usual, inputs), 0.01)
         state = expected[1]
 
 

@@ -18,12 +18,9 @@ from nnsched.kernels.cpu.board import compile_scheduler
 from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.job import Job
 from nnsched.kernels.cpu.program import Hooks, Program
-from nnsched.kernels.cpu.table import Table
+from nnsched.kernels.cpu.table import INLINE_CYCLES, Table
 from nnsched.kernels.cpu.workers import Workers
 from nnsched.memory.packing import strategy_for
-
-_INLINE_CYCLES = 700_000
-"""Some 0.2 to 0.4 ms. Handing less work to a thread would cost the event loop nearly as much as doing it."""
 
 
 class CpuDevice(BlockingDevice):
@@ -112,7 +109,7 @@ class CpuStep(BlockingStep):
 
     def run_inline(self, inputs: Sequence[Array]) -> list[Array] | None:
         table, workers = self.program.ready_table(inputs), self.device.pool
-        if table and workers and table.cycles <= _INLINE_CYCLES:
+        if table and workers and table.cycles <= INLINE_CYCLES:
             return workers.run_here(table, inputs)
         return None
 

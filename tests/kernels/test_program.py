@@ -84,7 +84,7 @@ def test_parameters_given_at_run_time_are_checked_before_a_kernel_sees_them():
 
 
 def test_old_specialisations_make_room(monkeypatch):
-    monkeypatch.setattr(program, "_MAX_BYTES", 30_000)
+    monkeypatch.setattr(program, "_MAX_BYTES", 120_000)
     b = ModelBuilder()
     each = Program(b.build(b.neg(b.abs(b.input("x", (None,))))).graph, Context(1, strategy_for(True)))
     inputs = [[np.empty(length, np.float32)] for length in range(2000, 2006)]
@@ -102,9 +102,9 @@ def test_a_bad_thread_count_is_refused(threads):
 def test_large_tables_share_their_arenas():
     b = ModelBuilder()
     with Runtime([CpuDevice(1)]) as runtime:
-        net = runtime.compile_sync(b.build(b.neg(b.abs(b.input("x", (None,))))), shapes=[(400_000,)])
-        net.run_sync(np.ones(400_000, np.float32))
+        net = runtime.compile_sync(b.build(b.neg(b.abs(b.input("x", (None,))))), shapes=[(4_000_000,)])
+        net.run_sync(np.ones(4_000_000, np.float32))
         with mock.patch.object(pages, "allocate", wraps=pages.allocate) as allocate:
-            for length in (300_000, 200_000, 400_000):
+            for length in (3_000_000, 2_000_000, 4_000_000):
                 assert net.run_sync(np.ones(length, np.float32))[0].sum() == -length
         assert all(call.args[0] < 100_000 for call in allocate.call_args_list)

@@ -7,7 +7,7 @@ from nnsched.kernels.simd import target
 from nnsched.ops.families.padding import Mirror
 from nnsched.ops.reference import run_graph
 from nnsched.testing import random_graph
-from tests.kernels.guarded import check, run_guarded, table_of
+from tests.kernels.guarded import check, random_values, run_guarded, table_of
 
 LANES = target.current().lanes
 WIDTHS = [1, LANES - 1, LANES, 2 * LANES + 1]

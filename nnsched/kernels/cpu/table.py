@@ -22,6 +22,8 @@ Failure = Callable[[float], Error]
 _FEW_FRAMES, _MANY_FRAMES, _SPARE_BYTES = 4, 32, 64 << 20
 """How many are kept for later runs. A chain needs one for each of its runs."""
 SMALL_FRAME_BYTES = 256 << 10
+INLINE_CYCLES = 700_000
+"""Some 0.2 to 0.4 ms. Handing less work to a thread would cost the event loop nearly as much as doing it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +61,11 @@ class Table:
     @property
     def own_bytes(self) -> int:
         """Roughly what is freed with it."""
-        return int(self.tasks[-1] - self.tasks[0]) + (self.run_bytes < SMALL_FRAME_BYTES) * self.run_bytes
+        buffered = self.run_bytes + sum(type_.nbytes for type_ in (*self.inputs, *self.outputs))
+        frames = (self.run_bytes < SMALL_FRAME_BYTES) * self.run_bytes + (
+            self.cycles <= INLINE_CYCLES
+        ) * buffered
+        return int(self.tasks[-1] - self.tasks[0]) + frames
 
     @cached_property
     def buffered_frame(self) -> "BufferedFrame":
