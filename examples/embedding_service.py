@@ -4,7 +4,7 @@ python examples/embedding_service.py model.onnx tokenizer.json [PORT]
 curl -d 'A cat sat on the mat.' 'localhost:8000/embed?priority=high&timeout=0.1'
 
 The files are onnx/model.onnx and tokenizer.json from Xenova/all-MiniLM-L6-v2 on Hugging Face, or those of
-another BERT-like encoder. It needs nnsched's `onnx` extra, and `pip install starlette tokenizers uvicorn`.
+another BERT-like encoder. It needs nnsched's `onnx` extra, starlette, uvicorn, and tokenizers 1.0 or later.
 """
 
 import asyncio
@@ -20,13 +20,14 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Padding, Tokenizer, Truncation
 
 import nnsched
 
 
-async def embedding(net: nnsched.Net, tokenizer: Tokenizer, text: str, **options: Any) -> list[float]:
-    (tokens,) = await tokenizer.async_encode_batch([text])
+async def embedding(net: nnsched.Net, tokenizer: CompiledTokenizer, text: str, **options: Any) -> list[float]:
+    # Only requests of one length share a batch.
+    tokens = tokenizer.encode(text, padding=Padding(pad_to_multiple_of=16), truncation=Truncation(256))
     rows = {
         "input_ids": tokens.ids,
         "attention_mask": tokens.attention_mask,
@@ -66,10 +67,7 @@ async def statistics(request: Request) -> Response:
     return JSONResponse(dataclasses.asdict(state.runtime.statistics().models[state.net.name]))
 
 
-def application(model: nnsched.Model, tokenizer: Tokenizer) -> Starlette:
-    tokenizer.enable_truncation(256)
-    tokenizer.enable_padding(pad_to_multiple_of=16)  # Only requests of one length share a batch.
-
+def application(model: nnsched.Model, tokenizer: CompiledTokenizer) -> Starlette:
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[dict[str, object]]:
         async with nnsched.Runtime() as runtime:
@@ -87,7 +85,7 @@ if __name__ == "__main__":
     if len(sys.argv) not in (3, 4):
         sys.exit(__doc__)
     try:
-        app = application(nnsched.load(sys.argv[1]), Tokenizer.from_file(sys.argv[2]))
-    except Exception as error:  # That is all that `tokenizers` raises.
+        app = application(nnsched.load(sys.argv[1]), Tokenizer.from_file(sys.argv[2]).compile())
+    except (nnsched.Error, OSError, ValueError) as error:
         sys.exit(str(error))
     uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[3]) if sys.argv[3:] else 8000, access_log=False)

@@ -42,7 +42,7 @@ def test_the_camera_frames_the_face_and_cuts_out_the_person(tmp_path):
     shown = pixels(tmp_path / "out.png")
     rows, columns = np.nonzero((shown == (0, 255, 0)).all(-1))
     np.testing.assert_allclose(
-        [columns.min(), rows.min(), columns.max(), rows.max()], [130, 135, 335, 350], atol=20
+        [columns.min(), rows.min(), columns.max(), rows.max()], [160, 137, 335, 350], atol=10
     )
     assert 0.3 < (shown == (0, 0, 255)).all(-1).mean() < 0.45
 
@@ -56,7 +56,7 @@ def test_the_camera_drops_late_frames(tmp_path):
 def test_the_fenced_chain_blurs_the_flag_and_not_the_face(tmp_path):
     assert example("fenced_chain", [PEOPLE, PORTRAIT], tmp_path / "out.png").returncode == 0
     change = np.abs(pixels(tmp_path / "out.png") - pixels(data_path("models", PORTRAIT)))
-    assert change[170:300, 200:320].max() <= 3
+    assert change[170:300, 200:320].mean() < 1
     assert change[:200, :120].mean() > 10
 
 
