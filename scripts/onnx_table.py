@@ -30,8 +30,9 @@ From `{domain}` it takes those that ONNX Runtime's static quantiser writes:
 _CASES = """\
 ## Node cases
 
-Of the {total:,} node cases in onnx {version}, **{passed:,} pass** on the `reference` device at their own tolerances.
-`load` refuses the other {refused:,}, and none gives a wrong answer. A case is counted under the first row that fits:
+Of the {total:,} node cases in onnx {version}, **{passed:,} pass** on the `reference` device
+at their own tolerances. `load` refuses the other {refused:,}, and none gives a wrong answer.
+A case is counted under the first row that fits:
 
 | Refused for | Cases | Which |
 | --- | --- | --- |

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, defs
 
@@ -32,7 +33,7 @@ NEWEST_OPSET = 29
 def model_from_onnx(data: bytes, name: str, path: Path | None) -> Model:
     graph, output_names, symbols, allowance = _imported(data, path)
     check_extent(graph)
-    with as_bad_data():
+    with as_bad_data(), np.errstate(all="ignore"):  # Weights may be infinite, or fold to that.
         graph = simplified(checked(tidied(graph, allowance)))
     graph = _with_output_names(graph, output_names)
     free_axes = tuple(

@@ -47,8 +47,11 @@ def inferred_dims(node: Node) -> Sequence[Dims | None]:
 
 def listed(attribute: Any) -> Items | None:
     """What is known of a list of integers, if its length is."""
+    if attribute is None:
+        return None
     if not isinstance(attribute, Value):
-        return None if attribute is None else tuple(attribute)
+        require(not any(isinstance(each, tuple) for each in attribute), "it needs a list, not a table")
+        return tuple(attribute)
     short = attribute.type.is_static and attribute.type.size <= 2 * MAX_RANK
     return attribute.items or ((None,) * attribute.type.size if short else None)
 
