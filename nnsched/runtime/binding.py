@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Unpack
 from nnsched.core.errors import BadDataError, BadStateError
 from nnsched.core.fence import Fence
 from nnsched.runtime.execution import Execution
-from nnsched.runtime.launcher import Bound, Launcher
+from nnsched.runtime.launcher import Launcher
 from nnsched.runtime.options import RunOptions
+from nnsched.runtime.repetition import Bound
 from nnsched.runtime.tensors import Result
 
 if TYPE_CHECKING:

@@ -30,10 +30,9 @@ def copy_memory(source: Copyable, destination: Copyable) -> None:
 def _copy_to_memory(source: Copyable, destination: Memory) -> None:
     type_ = destination._type
     if isinstance(source, SharedMemory):
-        known = type_.with_shape(destination.shape)
-        require(known.is_static, f"plain bytes do not tell the shape of {type_}; copy from an array")
-        require(source.size == known.nbytes, f"{source.size} bytes are not a tensor of {known}")
-        array = source.view(0, source.size).view(known.dtype).reshape(known.extents)
+        require(type_.is_static, f"plain bytes do not tell the shape of {type_}; copy from an array")
+        require(source.size == type_.nbytes, f"{source.size} bytes are not a tensor of {type_}")
+        array = source.view(0, source.size).view(type_.dtype).reshape(type_.extents)
     else:
         alike = not isinstance(source, Memory) or (
             (source._type.kind, source._type.quantization) == (type_.kind, type_.quantization)

@@ -14,7 +14,7 @@ from nnsched.runtime.tensors import Named, Result
 from nnsched.runtime.timing import timing_of
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class PendingOutput:
     """An output that may not have been computed yet. A run that takes it as an input waits for it."""
 
@@ -50,6 +50,9 @@ class Execution:
         return self._result()
 
     def _result(self) -> Result:
+        for output in self.outputs:
+            if (slot := output.slot).buffer and slot.array is not None:
+                output.slot = Slot(slot.array, slot.padding)  # The caller may now change the array.
         arrays = arrays_of([output.slot for output in self.outputs])
         return result_of(self._run, arrays, self.outputs.names, self._fallbacks)
 
@@ -62,8 +65,8 @@ def result_of(
 ) -> Result:
     result = Result(arrays, names, (*fallbacks, *run.fallbacks) if run.fallbacks else fallbacks)
     if extras := run.extras:
-        for at, memory in extras.memories.items():
-            arrays[at] = memory
+        for at, given in extras.results.items():
+            arrays[at] = given
         if extras.timed and run.fence.record:
             result.timing = timing_of(run.fence.record.steps)
     return result

@@ -1,13 +1,13 @@
 """Takes a call from its arguments to its result. A net and its bursts share one launcher."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from time import monotonic
 from typing import Any, cast
 
 import numpy as np
 
-from nnsched.core.errors import Error, as_error, require
+from nnsched.core.errors import Error, as_error
 from nnsched.core.fence import Fence
 from nnsched.devices.interface import PreparedStep, Slot
 from nnsched.graph.types import Array
@@ -16,43 +16,24 @@ from nnsched.plan.plan import Plan
 from nnsched.runtime.admission import Admission
 from nnsched.runtime.arguments import Argument, Inputs, accepted_shapes, names_of
 from nnsched.runtime.batcher import Batcher
-from nnsched.runtime.delivery import Delivery, Destination, InMemory, check_shapes, destinations_of
+from nnsched.runtime.delivery import Delivery
+from nnsched.runtime.destinations import Destination, InMemory, check_shapes, destinations_of
 from nnsched.runtime.dispatcher import Spares
 from nnsched.runtime.execution import Execution, PendingOutput, arrays_of, result_of
 from nnsched.runtime.executor import Executor
 from nnsched.runtime.interrupts import Uninterrupted
 from nnsched.runtime.merging import Merger
 from nnsched.runtime.options import RunOptions, Terms, terms_of
-from nnsched.runtime.run import Run, Token
+from nnsched.runtime.repetition import Bound, Carried
+from nnsched.runtime.run import Run
 from nnsched.runtime.statistics import Tally
 from nnsched.runtime.submission import Services, Submitter
-from nnsched.runtime.tensors import Named, Result, TensorInfo
+from nnsched.runtime.tensors import Result, infos_of
 from nnsched.runtime.trace import sources_of
 from nnsched.runtime.waiting import checkpoint, give_up, give_up_sync
 
 _INLINE_MARGIN = 0.002
 """Seconds. Nothing stops a run on the caller's thread, so one whose deadline is nearer goes to a device's."""
-
-
-@dataclass(frozen=True, slots=True)
-class Carried:
-    """What a run inherits."""
-
-    state: Sequence[Array]
-    defaults: Mapping[int, Array | None]
-    """By position, for the inputs that may be left out; None while one has no value yet."""
-    burst: Token | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Bound:
-    """Arguments that have been checked."""
-
-    inputs: Sequence[Argument]
-    destinations: Mapping[int, Destination]
-    are_plain: bool
-    """Whether all are on the host, and a device could take the inputs as they are."""
-    token: Token = field(default_factory=Token)
 
 
 Outcome = tuple[Result, Sequence[Array]]
@@ -73,8 +54,8 @@ class Launcher:
     ) -> None:
         self.name, self.plan = model.name, plan
         input_names, output_names = names_of(model)
-        self.inputs = _described(plan, plan.main.graph.inputs, input_names, spares.explicit)
-        self.outputs = _described(plan, plan.main.graph.outputs, output_names, spares.explicit)
+        self.inputs = infos_of(plan, plan.main.graph.inputs, input_names, spares.explicit)
+        self.outputs = infos_of(plan, plan.main.graph.outputs, output_names, spares.explicit)
         self.initial = Carried([np.require(value, requirements=["C", "A"]) for value in model.state], {})
         self.checks = Inputs(self.inputs, accepted_shapes(model))
         self._tally = Tally(len(plan.fallbacks))
@@ -153,7 +134,7 @@ class Launcher:
         try:
             called, terms = monotonic(), terms_of(options)
             if bound:
-                inputs, destinations, terms = bound.inputs, bound.destinations, _for_binding(terms, bound)
+                inputs, destinations, terms = bound.inputs, bound.destinations, bound.terms(terms)
             else:
                 inputs = self.checks.check(self.checks.arrange(values, {}))
                 destinations = self._destinations(terms.out, inputs)
@@ -196,13 +177,12 @@ class Launcher:
             at_once = bound.are_plain and terms.plain and has_time and not self.admission.refusal
             only = self._only if at_once else None
             if only is None or (results := only.run_inline(cast("list[Array]", arguments))) is None:
-                return arguments, bound.destinations, _for_binding(terms, bound, carried.burst), called
-            outputs = list(map(Slot, results))
-            Delivery(bound.destinations, outputs, self.outputs.names).copy()
+                return arguments, bound.destinations, bound.terms(terms, carried.burst), called
+            (delivery := Delivery(bound.destinations, list(map(Slot, results)), self.outputs.names)).copy()
         except Exception as failure:
             raise self._named(failure) from failure.__cause__
         self._tally.count(None, monotonic() - called)
-        return arrays_of(outputs)
+        return [delivery.results.get(at, result) for at, result in enumerate(results)]
 
     def _destinations(self, out: object, inputs: Sequence[Argument]) -> Mapping[int, Destination]:
         return {} if out is None else destinations_of(out, self.outputs, inputs)
@@ -230,19 +210,3 @@ class Launcher:
         if run is None:
             return Result(arrays[:count], names, fallbacks), arrays[count:]
         return result_of(run, arrays[:count], names, fallbacks), arrays[count:]
-
-
-def _for_binding(terms: Terms, bound: Bound, burst: Token | None = None) -> Terms:
-    require(terms.out is None, "a binding has its outputs already; give out= to bind()")
-    return replace(terms, binding=bound.token, burst=burst)
-
-
-def _described(
-    plan: Plan, indices: Sequence[int], names: tuple[str, ...], explicit: bool
-) -> Named[TensorInfo]:
-    def info(name: str, index: int) -> TensorInfo:
-        type_, boundary = plan.main.graph.tensors[index].type, plan.main.boundaries[index]
-        devices = dict.fromkeys(plan.steps[role.step].device for role in boundary.roles)
-        return TensorInfo(name, type_, boundary.preference, tuple(devices), explicit)
-
-    return Named(list(map(info, names, indices)), names)

@@ -11,10 +11,12 @@ from nnsched.core.errors import BadDataError, BadStateError, concerning, require
 from nnsched.graph.types import Array
 from nnsched.runtime.binding import Binding
 from nnsched.runtime.buffers import Buffers, allocate
+from nnsched.runtime.domains import Memory
 from nnsched.runtime.execution import Execution
-from nnsched.runtime.launcher import Carried, Launcher, Outcome
+from nnsched.runtime.extras import Token
+from nnsched.runtime.launcher import Launcher, Outcome
 from nnsched.runtime.options import RunOptions
-from nnsched.runtime.run import Token
+from nnsched.runtime.repetition import Carried
 from nnsched.runtime.tensors import Result, TensorInfo
 
 
@@ -125,9 +127,16 @@ class Burst:
     def _keep(self, outcome: Outcome) -> Result:
         result, state = outcome
         if last := self._carried:  # The copies are needed because results are the caller's to change.
-            fed_back = {to: np.array(result[at]) for to, at in self._sources.items()}
+            fed_back = {to: self._copy_of(result[at]) for to, at in self._sources.items()}
             self._carried = Carried(state, fed_back, last.burst)
         return result
+
+    def _copy_of(self, output: object) -> Array:
+        if not isinstance(output, np.ndarray | Memory):
+            raise BadDataError(
+                f"{self._launcher.name}: a carried output cannot go to another library's tensor"
+            )
+        return np.array(output)
 
     def close(self) -> None:
         """Drops the state, and refuses further runs."""

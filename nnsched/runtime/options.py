@@ -12,7 +12,7 @@ from nnsched.core.errors import BadDataError
 from nnsched.core.fence import Fence
 from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, MAX_LOOP_TIMEOUT, Priority
 from nnsched.runtime.execution import Execution
-from nnsched.runtime.run import Token
+from nnsched.runtime.extras import Token
 from nnsched.runtime.trace import Trace
 
 E = TypeVar("E", bound=IntEnum)

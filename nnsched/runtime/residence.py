@@ -1,7 +1,7 @@
 """Which tensors may stay in a device's memory during a run, and the moving of those that may not."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -13,6 +13,7 @@ from nnsched.devices.interface import Device, Slot
 from nnsched.graph.types import TensorType
 from nnsched.plan.layout import Layout
 from nnsched.plan.plan import Partition, Step
+from nnsched.runtime.buffers import reserve
 from nnsched.runtime.dispatcher import Spares
 from nnsched.runtime.domains import may_hold
 from nnsched.runtime.frame import Frame
@@ -43,13 +44,20 @@ class Residence:
         kept = False
         for index, device in self.keepers.items():
             wanted = index in layout.temporaries and device in self._readers[index]
-            if wanted and (buffer := self.buffer_for(index, layout.types[index])):
+            if wanted and (buffer := self._buffer_for(index, layout.types[index])):
                 slots[index].buffer, kept = buffer, True
                 if self._readers[index] == {device}:
                     slots[index].array, slots[index].padding = None, 0
         return kept
 
-    def buffer_for(self, index: int, type_: TensorType) -> DeviceBuffer | None:
+    def keep_pending(self, outputs: Sequence[Slot], given: Container[int], layout: Layout) -> None:
+        """Leaves a copy of each with its writer, for a run that follows. The caller is owed the array."""
+        for at, (slot, index) in enumerate(zip(outputs, self._graph.outputs, strict=False)):
+            if at not in given and index in self.keepers and (room := layout.outputs[at]):
+                reserve(slot, room)
+                slot.buffer = self._buffer_for(index, layout.types[index])
+
+    def _buffer_for(self, index: int, type_: TensorType) -> DeviceBuffer | None:
         """A device in doubt gets none, since what is only there cannot be had for a fallback."""
         device = self.keepers[index]
         if may_hold(device) and type_.size and self._spares.health.vitals[device].state == "well":

@@ -4,16 +4,15 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from nnsched.core.errors import BadStateError, CancelledError, DeadlineError, Error, as_error
 from nnsched.core.fence import Fence, all_of
 from nnsched.core.policy import Priority
 from nnsched.devices.interface import Request
 from nnsched.plan.plan import Fallback
+from nnsched.runtime.extras import Extras
 from nnsched.runtime.trace import RunRecord, stamp
 
 _log = logging.getLogger("nnsched")
@@ -51,25 +50,6 @@ class RunFence(Fence):
 
     def fail(self, error: BaseException) -> None:
         self.signal()
-
-
-class Token:
-    """Stands for a burst or a binding before devices."""
-
-    __slots__ = ("__weakref__",)
-
-
-@dataclass(slots=True)
-class Extras:
-    """What few runs have."""
-
-    burst: Token | None = None
-    binding: Token | None = None
-    timed: bool = False
-    memories: Mapping[int, Any] = field(default_factory=dict)
-    """By position, what the result has in place of an array."""
-    conclude: Callable[[bool], object] | None = None
-    """Told whether the run succeeded, before anybody else can know."""
 
 
 class Run:

@@ -2,32 +2,31 @@
 
 import math
 import weakref
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
-from typing import TypeGuard
-
-import numpy as np
 
 from nnsched.core.errors import Error
 from nnsched.core.fence import Fence, all_of
 from nnsched.devices.interface import Slot
 from nnsched.graph.types import Array, Shape, is_known
-from nnsched.memory.preference import MemoryPreference
 from nnsched.plan.layout import Layout
 from nnsched.plan.plan import Plan
 from nnsched.runtime.admission import Admission
 from nnsched.runtime.arguments import Argument, Inputs
-from nnsched.runtime.buffers import Borrowed, Following, copy_of, padding_of, reserve
-from nnsched.runtime.delivery import Delivery, Destination
+from nnsched.runtime.buffers import Borrowed, copy_of, padding_of
+from nnsched.runtime.delivery import Delivery
+from nnsched.runtime.destinations import Destination
 from nnsched.runtime.domains import Stored
 from nnsched.runtime.execution import PendingOutput
 from nnsched.runtime.executor import Shapes, shapes_of
+from nnsched.runtime.extras import Extras
 from nnsched.runtime.frame import Frame
+from nnsched.runtime.inputs import is_contiguous, shapes_given, slot_for
 from nnsched.runtime.options import Terms
 from nnsched.runtime.residence import Residence
-from nnsched.runtime.run import Extras, Notice, Run
+from nnsched.runtime.run import Notice, Run
 from nnsched.runtime.tensors import Named, TensorInfo
 from nnsched.runtime.threads import Alarms
 from nnsched.runtime.trace import RunRecord, stamp
@@ -58,9 +57,9 @@ class Submitter:
 
     def are_ready(self, arguments: Sequence[Argument]) -> bool:
         """Whether a device could take them as they are. Raises if their shapes do not go together."""
-        if not all(_is_contiguous(each) for each in arguments):
+        if not all(is_contiguous(each) for each in arguments):
             return False
-        self.layout(_shapes(arguments))
+        self.layout(shapes_given(arguments))
         return True
 
     def submit_plainly(self, arrays: Sequence[Array], terms: Terms, called: float) -> tuple[Run, list[Slot]]:
@@ -94,25 +93,24 @@ class Submitter:
         if layout:
             delivery.aim(self.output_shapes(layout))
             if started and self.residence and self.residence.keepers:
-                self._mirror(outputs, destinations, layout)
+                self.residence.keep_pending(outputs[: len(self.outputs)], destinations, layout)
         borrowing = not started or terms.binding is not None
         inputs = [
-            _slot(each, main.boundaries[index].preference, borrowing)
+            slot_for(each, main.boundaries[index].preference, borrowing)
             for index, each in zip(graph.inputs, arguments, strict=True)
         ]
         run, waits, done = self._admit(terms, called, may_wait=not started)
-        if delivery.memories:
+        if delivery.memories or delivery.to_copy:
             run.extras = extras = run.extras or Extras()
-            extras.memories = {at: each.given for at, each in delivery.memories.items()}
-            extras.conclude = delivery.conclude
-            if run.fence.done():  # Its deadline had passed.
+            extras.results, extras.conclude = delivery.results, delivery.conclude
+            if run.stop.done():  # It may have ended already.
                 delivery.conclude(False)
-        gate = self._gate(
-            run, fences, terms, partial(_require_readable, stored, delivery) if stored else None
-        )
-        if layout is None or any(
-            slot.array is not None and not _is_contiguous(slot.array) for slot in inputs
-        ):
+        gate = [run.depend_on(fences)] if fences else []
+        if terms.fenced_timeout < math.inf:
+            all_of(gate).add_callback(partial(self._start_clock, run, terms.fenced_timeout))
+        if stored and gate:
+            gate = [_checked(run, gate, partial(_require_readable, stored, delivery))]
+        if layout is None or any(slot.array is not None and not is_contiguous(slot.array) for slot in inputs):
             late = partial(self._walk_late, run, inputs, outputs, stored, delivery, done)
             run.then([*waits, *gate], late, done)
         else:
@@ -127,40 +125,13 @@ class Submitter:
                 return None
             if isinstance(each, Stored) and may_change and not each.is_fixed:
                 return None
-        return self.layout(_shapes(arguments))
+        return self.layout(shapes_given(arguments))
 
     def output_shapes(self, layout: Layout) -> list[Shape]:
         return [layout.types[index].shape for index in self.plan.main.graph.outputs]
 
-    def _mirror(self, outputs: Sequence[Slot], given: Container[int], layout: Layout) -> None:
-        """Leaves a copy of each pending output with a writer that keeps tensors, for its next step."""
-        assert self.residence is not None
-        for at, index in enumerate(self.plan.main.graph.outputs[: len(self.outputs)]):
-            if at not in given and index in self.residence.keepers and (room := layout.outputs[at]):
-                reserve(outputs[at], room)
-                outputs[at].buffer = self.residence.buffer_for(index, layout.types[index])
-
-    def _gate(
-        self, run: Run, fences: Sequence[Fence], terms: Terms, check: Callable[[], None] | None
-    ) -> list[Fence]:
-        """What the first steps wait for."""
-
-        def start_clock(_: Fence) -> None:
-            self.services.alarms.set(monotonic() + terms.fenced_timeout, run.expire, unless=run.fence)
-
-        def admit() -> None:
-            assert check is not None
-            check()
-            checked.settle(None)
-
-        gate = [run.depend_on(fences)] if fences else []
-        if terms.fenced_timeout < math.inf:
-            all_of(gate).add_callback(start_clock)
-        if not (gate and check):
-            return gate
-        (checked := Fence()).follows = gate
-        run.then(gate, admit, checked)
-        return [checked]
+    def _start_clock(self, run: Run, timeout: float, _: Fence) -> None:
+        self.services.alarms.set(monotonic() + timeout, run.expire, unless=run.fence)
 
     def _admit(self, terms: Terms, called: float, *, may_wait: bool) -> tuple[Run, Sequence[Fence], Fence]:
         """A new run, what it must wait for before it may begin, and the fence through which it ends."""
@@ -195,7 +166,7 @@ class Submitter:
             if at in stored:
                 inputs[at] = stored[at].slot()
             self.checks.check_shape(at, inputs[at].shape)
-            if (array := inputs[at].array) is not None and not _is_contiguous(array):
+            if (array := inputs[at].array) is not None and not is_contiguous(array):
                 inputs[at] = copy_of(array, info.preference)
         layout = self.layout(shapes_of(inputs))
         delivery.aim(self.output_shapes(layout))
@@ -216,6 +187,18 @@ class Submitter:
         self.walk(frame)
 
 
+def _checked(run: Run, gate: Sequence[Fence], check: Callable[[], None]) -> Fence:
+    """Succeeds after the gate, unless the check then raises."""
+
+    def admit() -> None:
+        check()
+        passed.settle(None)
+
+    (passed := Fence()).follows = gate
+    run.then(gate, admit, passed)
+    return passed
+
+
 def _require_readable(stored: Mapping[int, Stored], delivery: Delivery) -> None:
     try:
         for each in stored.values():
@@ -223,27 +206,3 @@ def _require_readable(stored: Mapping[int, Stored], delivery: Delivery) -> None:
     except Error:
         delivery.conclude(False)
         raise
-
-
-def _is_contiguous(argument: Argument) -> TypeGuard[Array]:
-    return isinstance(argument, np.ndarray) and argument.flags.c_contiguous and argument.flags.aligned
-
-
-def _shapes(arguments: Sequence[Argument]) -> Shapes:
-    return tuple(
-        None if each is None else each.type.shape if isinstance(each, PendingOutput) else each.shape
-        for each in arguments
-    )
-
-
-def _slot(argument: Argument, preference: MemoryPreference, borrowing: bool) -> Slot:
-    if argument is None:
-        return Slot()
-    if isinstance(argument, PendingOutput):
-        return Following(argument.slot)
-    if isinstance(argument, Stored):
-        return argument.slot()
-    padding = padding_of(argument)
-    if borrowing or padding is not None:
-        return Borrowed(argument, padding or 0)
-    return copy_of(argument, preference)

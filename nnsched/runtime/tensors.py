@@ -12,7 +12,7 @@ from nnsched.devices.interface import Device
 from nnsched.graph import quantization
 from nnsched.graph.types import Array, Shape, TensorType
 from nnsched.memory.preference import MemoryPreference
-from nnsched.plan.plan import Fallback
+from nnsched.plan.plan import Fallback, Plan
 from nnsched.runtime.timing import Timing
 
 T = TypeVar("T")
@@ -143,3 +143,12 @@ class Result(Named[Array]):
         """Each failure of a device that this result survived, those while compiling first."""
         self.timing: Timing | None = None
         """Of a run that was given `timing=True`."""
+
+
+def infos_of(plan: Plan, indices: Sequence[int], names: tuple[str, ...], explicit: bool) -> Named[TensorInfo]:
+    def info(name: str, index: int) -> TensorInfo:
+        type_, boundary = plan.main.graph.tensors[index].type, plan.main.boundaries[index]
+        devices = dict.fromkeys(plan.steps[role.step].device for role in boundary.roles)
+        return TensorInfo(name, type_, boundary.preference, tuple(devices), explicit)
+
+    return Named(list(map(info, names, indices)), names)

@@ -16,7 +16,9 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
-@pytest.mark.parametrize("page", ["api", "faults", "inspecting", "memory-preferences", "scheduling"])
+@pytest.mark.parametrize(
+    "page", ["api", "faults", "inspecting", "memory", "memory-preferences", "scheduling"]
+)
 def test_the_code_on_a_page_runs(page, backend):
     text = (ROOT / "docs" / f"{page}.md").read_text()
     source = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))

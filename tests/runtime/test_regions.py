@@ -49,6 +49,7 @@ async def test_start_borrows_a_region_at_any_address(runtime, offset):
     given[:12] = X.tobytes()
     ready.signal()
     assert ((await first)[0].tolist(), (await second)[0].tolist()) == ([2, 3, 4], [3, 4, 5])
+    assert np.shares_memory((await first)[0], taken)
     assert bytes(taken) == (X + 1).tobytes().ljust(len(taken), b"\0")
 
 
