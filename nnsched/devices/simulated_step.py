@@ -85,7 +85,7 @@ class SimulatedStep(BlockingStep):
             elif slot.array is not None and own.array is not slot.array:
                 slot.array[...] = own.array
         crossing = [*(slot for slot in request.inputs if not slot.on(self.device)), *request.outputs]
-        moved = sum(slot.array.nbytes for slot in crossing if slot.array is not None)
+        moved = self.device.transfer([slot.array for slot in crossing if slot.array is not None])
         overhead = self._launch_seconds(request) + moved * self.device.costs.transfer_seconds_per_byte
         computing = self._compute_seconds(tuple(slot.shape for slot in request.inputs))
         _hold(request, until=started + (overhead + computing) * faults.slowdown)
@@ -96,6 +96,7 @@ class SimulatedStep(BlockingStep):
         tokens = [token for token in (request.burst, request.binding) if token is not None]
         warm = any(token in self._known for token in tokens)
         self._known.update(tokens)
+        self.device.warm_launches += warm
         return self.device.costs.launch_seconds * (_WARM_LAUNCH if warm else 1)
 
     def close(self) -> None:

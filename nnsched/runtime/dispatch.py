@@ -9,15 +9,13 @@ from nnsched.core.fence import Callback, Fence
 from nnsched.core.levels import FeatureLevel
 from nnsched.devices.interface import Request, Slot
 from nnsched.runtime.buffers import Unpadded
-from nnsched.runtime.dispatcher import Dispatcher, Spares
+from nnsched.runtime.dispatcher import Dispatcher
 from nnsched.runtime.health import is_devices_fault
 from nnsched.runtime.run import Run
 from nnsched.runtime.staging import Staging
 from nnsched.runtime.trace import StepRecord, stamp
 from nnsched.runtime.vitals import Target
 from nnsched.runtime.watch import HangError, Watch
-
-__all__ = ["Dispatch", "Spares"]
 
 
 class Dispatch:

@@ -14,6 +14,7 @@ from nnsched.runtime.buffers import Buffers, allocate
 from nnsched.runtime.domains import Memory
 from nnsched.runtime.execution import Execution
 from nnsched.runtime.extras import Token
+from nnsched.runtime.importing import pre_import
 from nnsched.runtime.launcher import Launcher, Outcome
 from nnsched.runtime.options import RunOptions
 from nnsched.runtime.repetition import Carried
@@ -59,6 +60,7 @@ class Net:
         """Zeroed arrays for all inputs and outputs, in one pool of shared memory laid out as they prefer."""
         with concerning(self.name):
             buffers = allocate(self.inputs, self.outputs)
+            pre_import(self.plan, buffers.inputs, buffers.outputs)
         return buffers
 
     def burst(self, carry: Mapping[str, str] | None = None) -> "Burst":
@@ -133,9 +135,7 @@ class Burst:
 
     def _copy_of(self, output: object) -> Array:
         if not isinstance(output, np.ndarray | Memory):
-            raise BadDataError(
-                f"{self._launcher.name}: a carried output cannot go to another library's tensor"
-            )
+            raise BadDataError(f"{self._launcher.name}: a carried output cannot go to a DLPack tensor")
         return np.array(output)
 
     def close(self) -> None:

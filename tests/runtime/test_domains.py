@@ -1,5 +1,6 @@
 """Memory that stays on a device: between runs, between steps, and on its way to and from other libraries."""
 
+import itertools
 import random
 import threading
 
@@ -144,7 +145,7 @@ async def test_copies(compile_on_both):
         X * 0,
     )
     chain = [X, first, fixed, free, second, SharedMemory(12), array]
-    for source, destination in zip(chain, chain[1:], strict=False):
+    for source, destination in itertools.pairwise(chain):
         copy_memory(source, destination)
     assert (array.tolist(), free.shape) == ([1, 2, 3], (3,))
     for source, message in [

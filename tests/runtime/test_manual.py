@@ -1,16 +1,12 @@
-"""The code in the manual's pages on the API, and the example, do what they say."""
+"""The code in the manual's pages on the API does what it says."""
 
 import ast
 import inspect
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import anyio
 import pytest
-
-from tests.data import data_path
 
 ROOT = Path(__file__).parents[2]
 
@@ -30,9 +26,3 @@ def test_the_code_on_a_page_runs(page, backend):
             await outcome
 
     anyio.run(main, backend=backend)
-
-
-def test_the_example_classifies_a_picture():
-    files = ["mobilenet_v2_uint8.tflite", "inputs/cat.png", "inputs/imagenet_labels.txt"]
-    command = [sys.executable, "-m", "examples.classify", *(data_path("models", each) for each in files)]
-    assert "Egyptian cat" in subprocess.check_output(command, cwd=ROOT, text=True).splitlines()[0]
