@@ -196,6 +196,12 @@ def test_normalisation(operation, axis):
         check_one(operation, (3, 5, width), axis=axis)
 
 
+def test_the_logarithm_of_a_near_certainty_is_not_zero():
+    b = ModelBuilder()
+    (actual,) = run_guarded(table_of(b.build(b.log_softmax(b.input("x", (2,))))), [np.float32([0, -20])])
+    np.testing.assert_allclose(actual, [-np.exp(-20), -20], rtol=1e-5)
+
+
 def test_instance_normalisation():
     check_one("instance_normalization", (2, 5, 6, 7), gamma=2.0, beta=-1.0)
 

@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from nnsched.core.errors import BadDataError
 from nnsched.graph.graph import Graph, Operation, Origin
 from nnsched.graph.types import Array, Shape, is_known
 from nnsched.kernels.cpu.context import Context
@@ -23,6 +25,7 @@ _MAX_BYTES = 64 << 20
 _BYTES_PER_TENSOR = 400
 
 Inputs = Sequence[Array | None]
+Sample = tuple[Shape, ...]
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Program:
     def warm(self) -> list[Origin]:
         """Compiles for the stored and likely shapes. Gives the operations left to their definitions."""
         stored = tuple(type_.shape for type_ in self.graph.types(self.graph.inputs))
-        schedules = {} if self._parameters else self._warm_schedules([stored, *self.graph.likely_shapes])
+        schedules = {} if self._parameters else self._warm_schedules(stored)
         undecided, interpreted = list(self.graph.operations), []
         if stored in schedules:
             stages = schedules[stored].stages
@@ -86,15 +89,18 @@ class Program:
         interpreted += [operation for operation in undecided if operation.kind not in native_kinds()]
         return list(dict.fromkeys(operation.origin for operation in interpreted))
 
-    def _warm_schedules(self, samples: Sequence[tuple[Shape, ...]]) -> dict[tuple[Shape, ...], Schedule]:
+    def _warm_schedules(self, stored: Sample) -> dict[Sample, Schedule]:
         """The largest goes first, since it decides how the weights are packed for all."""
-        inputs = {
-            sample: [np.broadcast_to(False, shape) for shape in sample if is_known(shape)]
-            for sample in samples
+        samples = {
+            sample: [np.broadcast_to(False, shape) for shape in filter(is_known, sample)]
+            for sample in (stored, *self.graph.likely_shapes)
+            if all(map(is_known, sample))
         }
-        known = (sample for sample in inputs if len(inputs[sample]) == len(sample))
-        largest_first = sorted(known, key=lambda sample: -sum(each.size for each in inputs[sample]))
-        return {sample: self.schedule(inputs[sample]) for sample in largest_first}
+        schedules = {}
+        for sample in sorted(samples, key=lambda sample: -sum(each.size for each in samples[sample])):
+            with nullcontext() if sample == stored else suppress(BadDataError):  # The others are guesses.
+                schedules[sample] = self.schedule(samples[sample])
+        return schedules
 
     def ready_table(self, inputs: Inputs) -> Table | None:
         """The one table that serves these inputs, if there is one already."""

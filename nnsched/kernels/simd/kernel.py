@@ -1,5 +1,6 @@
 """A family of kernels, each compiled when a model first needs it and then kept."""
 
+import atexit
 import hashlib
 import importlib.util
 import inspect
@@ -18,6 +19,7 @@ from nnsched.kernels.simd import compiler, target
 
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+atexit.register(_lock.acquire)  # LLVM must not be torn down under a thread that is compiling.
 
 
 class Call(NamedTuple):

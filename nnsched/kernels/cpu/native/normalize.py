@@ -13,10 +13,12 @@ from nnsched.kernels.simd.records import Address
 from nnsched.kernels.simd.staging import staged
 from nnsched.kernels.simd.value import (
     F32,
+    F64,
     Value,
     across,
     at_least,
     constant,
+    first_lane,
     intrinsic,
     lanes_below,
     multiply_add,
@@ -41,13 +43,14 @@ class Rows(NamedTuple):
 @Kernel
 def softmax(logarithm: bool, source: Storage, result: Storage) -> Callable[[Rows], None]:
     lanes, source_size, result_size = target.current().lanes, source.size, result.size
-    start = staged(lambda: (splat(constant(-math.inf, F32)), splat(constant(0, F32))))
+    sums = F64 if logarithm else F32  # The logarithm of a sum just above 1 needs its last digits.
+    start = staged(lambda: (splat(constant(-math.inf, F32)), splat(constant(0, sums))))
     highest = staged(lambda top: across(top, at_least))
 
     @staged
     def summary(total: Value) -> Value:
         total = across(total, Value.__add__)
-        return intrinsic("log", total) if logarithm else 1 / total
+        return splat(intrinsic("log", first_lane(total)).to(F32)) if logarithm else 1 / total
 
     @staged
     def fetch(p: Any, top: Value, row: Value, x: Value) -> Value:
@@ -63,7 +66,7 @@ def softmax(logarithm: bool, source: Storage, result: Storage) -> Callable[[Rows
         exponent = (load(p.spare + 4 * x) - top) * p.parameter
         odds = decay(exponent)
         store(p.spare + 4 * x, exponent if logarithm else odds)
-        return total + odds
+        return total + odds.to(sums)
 
     @staged
     def deliver(p: Any, summary: Value, row: Value, x: Value) -> None:
