@@ -6,6 +6,7 @@ All cases run the first way, and a sample the others. With NNSCHED_ALL_WAYS=1 al
 import base64
 import ctypes
 import hashlib
+import itertools
 import os
 from contextlib import ExitStack
 
@@ -199,35 +200,33 @@ def test_every_case_synchronously(kind):
     check_each(cases_ending_in(kind), check)
 
 
-def unless_an_output_is_empty(case):
+def plain_ways(case):
     main = case["main"]
-    return case if all(main["operands"][index]["data"] for index in main["outputs"]) else None
+    none_empty = all(main["operands"][index]["data"] for index in main["outputs"])
+    return ["synchronous", "asynchronous", "burst", *(["fenced", "device memory"] if none_empty else [])]
 
 
-WAYS = {
-    "synchronous": lambda case: case,
-    "asynchronous": lambda case: case,
-    "burst": lambda case: case,
-    "fenced": unless_an_output_is_empty,
-    "dynamic output shapes": with_unknown_outputs,
-    "device memory": unless_an_output_is_empty,
-    "signed": signed_twin,
+VARIATIONS = {
+    "plain": (lambda case: case, plain_ways, (1, 2)),
+    "dynamic output shapes": (with_unknown_outputs, lambda case: ["synchronous"], (1, 2)),
+    "signed": (signed_twin, lambda case: ["synchronous"], (1,)),
 }
+"""Each has the case that it makes of one, its ways, and how often each of its executions computes."""
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_each_way_with_and_without_caching_and_reuse(way, tmp_path):
+@pytest.mark.parametrize("variation", VARIATIONS)
+@pytest.mark.parametrize("part", range(4))
+def test_each_way_with_and_without_caching_and_reuse(variation, part, tmp_path):
+    varied, ways, repeats = VARIATIONS[variation]
+
     def check(case):
         with Trial(case) as trial:
             do("Model_finish", model := trial.build())
             plain, _, cached = (trial.compile(model, cache) for cache in (None, tmp_path, tmp_path))
-            for compilation in (plain, cached):
-                for times in (1,) if way == "signed" else (1, 2):
-                    trial.execute(way, compilation, times)
+            for way, compilation, times in itertools.product(ways(case), (plain, cached), repeats):
+                trial.execute(way, compilation, times)
 
-    sample = [case for case in all_cases() if not case["expect_failure"]][
-        list(WAYS).index(way) % STRIDE :: STRIDE
-    ]
-    cases = list(filter(None, map(WAYS[way], sample)))
+    sample = [case for case in all_cases() if not case["expect_failure"]][::STRIDE][part::4]
+    cases = list(filter(None, map(varied, sample)))
     assert cases
     check_each(cases, check)
