@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA GPUs, and the lowering of a graph onto them."""

@@ -1,0 +1,35 @@
+"""The CPU's elementwise formulas, with NVIDIA's library in place of its curves and LLVM's intrinsics."""
+
+import math
+from collections.abc import Callable
+
+from nnsched.kernels.cpu.native import formulas
+from nnsched.kernels.simd.value import F32, Value, call, clamp, select
+
+
+def library(name: str, *arguments: Value) -> Value:
+    return call(f"__nv_{name}f", F32, *arguments)
+
+
+def _unary(name: str) -> Callable[..., Value]:
+    return lambda x, _: library(name, x)
+
+
+def _gelu_tanh(x: Value, _: Value) -> Value:
+    return x * 0.5 * (library("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+
+
+_PLAIN = ("SQRT", "RSQRT", "FLOOR", "CEIL", "LOG", "SIN", "COS", "EXP", "TANH", "ERF")
+
+FORMULAS: dict[str, Callable[..., Value]] = {
+    **formulas.FORMULAS,
+    **{kind: _unary(kind.lower()) for kind in _PLAIN},
+    "ROUND": _unary("rint"),
+    "ABS": lambda x, _: library("fabs", x) if x.is_float else select(x < 0, -x, x),
+    "POW": lambda a, b, _: library("pow", a, b),
+    "LOGISTIC": lambda x, _: 1 / (library("exp", -x) + 1),
+    "HARD_SWISH": lambda x, _: x * clamp(x + 3, 0, 6) * (1 / 6),
+    "GELU": lambda x, _: x * 0.5 * (library("erf", x * math.sqrt(0.5)) + 1),
+    "GELU_TANH": _gelu_tanh,
+    "ELU": lambda x, alpha: select(x < 0, library("expm1", x) * alpha, x),
+}

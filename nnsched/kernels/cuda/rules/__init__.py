@@ -1,0 +1,1 @@
+"""For each family of operations, the launches that compute it."""
