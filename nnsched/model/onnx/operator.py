@@ -14,7 +14,6 @@ from nnsched.model.onnx.tensors import WIDENED, kind_of
 from nnsched.model.rewriting.values import Value
 
 _WITHOUT_EFFECT = {
-    "momentum",
     "saturate",
     "round_mode",
     "stash_type",

@@ -33,6 +33,8 @@ class Window:
 
 
 def padding_scheme(op: Operator) -> str:
+    if op["auto_pad"] is None:
+        return "NOTSET"
     return op.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 

@@ -125,7 +125,7 @@ def _cast(op: Operator, kind: Kind) -> Value:
 
 def _dropout(op: Operator) -> list[Value]:
     x, training = op.input(), op.argument("training_mode")
-    support(not training or training.number == 0, "Dropout in training mode")
+    support(not training or training.number == 0, "Dropout that may be in training mode")
     if not op.wants(1):
         return [x]
     return [x, cast(x.apply("ZEROS_LIKE").test("EQUAL", 0), Kind.BOOL if op.version >= 10 else x.kind)]

@@ -4,7 +4,7 @@ import numpy as np
 
 from nnsched.graph.types import Kind, TensorType
 from nnsched.model.onnx.operator import Converter, Operator
-from nnsched.model.onnx.operators.generation import positions
+from nnsched.model.onnx.operators.generation import filled, positions
 from nnsched.model.rewriting.movement import (
     RESHAPES,
     cast,
@@ -66,13 +66,24 @@ def _gather_nd(op: Operator) -> Value:
     return data.apply("GATHER_ND", joined([*leading, indices], -1))
 
 
-def _combine(op: Operator) -> int:
-    name = op.choice("reduction", "none", "add", "mul", "max", "min") if op["reduction"] else "none"
-    return int(Combine.REPLACE if name == "none" else Combine[name.upper()])
+def _scattered(op: Operator, kind: str, **attrs: int) -> Value:
+    (data, indices, updates), name = op.inputs, "none"
+    if op["reduction"]:
+        name = op.choice("reduction", "none", "add", "mul", "max", "min", "mean")
+    combine = int(Combine[{"none": "replace", "mean": "add"}.get(name, name).upper()])
+    if name != "mean":
+        return data.apply(kind, indices, updates, combine=combine, **attrs)
+    wide = Kind.FLOAT32 if data.kind.is_float else Kind.INT64
+    ones = [filled(shape(each), op.draft.constant(1, wide)) for each in (data, updates)]
+    sums, counts = (
+        start.apply(kind, indices, more, combine=combine, **attrs)
+        for start, more in ((cast(data, wide), cast(updates, wide)), ones)
+    )
+    return cast(sums / counts if data.kind.is_float else sums.apply("FLOOR_DIV", counts), data.kind)
 
 
 def _scatter_elements(op: Operator) -> Value:
-    return op.draft.apply("SCATTER_ELEMENTS", *op.inputs, axis=op["axis"], combine=_combine(op))
+    return _scattered(op, "SCATTER_ELEMENTS", axis=op["axis"])
 
 
 def _compress(op: Operator) -> Value:
@@ -111,7 +122,7 @@ CONVERTERS: dict[str, Converter] = {
     "GatherND": _gather_nd,
     "Scatter": _scatter_elements,
     "ScatterElements": _scatter_elements,
-    "ScatterND": lambda op: op.draft.apply("UPDATE_ND", *op.inputs, combine=_combine(op)),
+    "ScatterND": lambda op: _scattered(op, "UPDATE_ND"),
     "Compress": _compress,
     "NonZero": lambda op: transposed(op.input().apply("WHERE", to=Kind.INT64), (1, 0)),
     "TopK": _top_k,

@@ -7,7 +7,16 @@ from nnsched.graph.types import Kind
 from nnsched.model.onnx.errors import support
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.operators.generation import positions
-from nnsched.model.rewriting.movement import cast, expanded, extent, moved_axis, reshaped, reshaped_by, shape
+from nnsched.model.rewriting.movement import (
+    cast,
+    expanded,
+    extent,
+    moved_axis,
+    reshaped,
+    reshaped_by,
+    shape,
+    squeezed,
+)
 from nnsched.model.rewriting.values import Value
 from nnsched.ops.numeric import normalized_axis
 
@@ -29,12 +38,18 @@ def _standardized(x: Value, axes: Sequence[int], epsilon: float) -> Value:
     return cast(centred * (variance + epsilon).apply("RSQRT"), x.kind)
 
 
-def _batch(op: Operator) -> Value:
-    support(not op["training_mode"], "BatchNormalization in training mode")
+def _batch(op: Operator) -> list[Value]:
     x, *parameters = op.inputs
     scale, bias, mean, variance = (cast(each, Kind.FLOAT32) for each in parameters)
+    running, momentum = [], op["momentum"]
+    if op["training_mode"]:
+        axes = (0, *range(2, x.rank))
+        mean, _, variance = _moments(x, axes)
+        mean, variance = (squeezed(each, *axes) for each in (mean, variance))
+        for old, new in zip(parameters[2:], (mean, variance), strict=True):
+            running.append(old * momentum + cast(new, old.kind) * (1 - momentum))
     factor = scale / (variance + op["epsilon"]).apply("SQRT")
-    return x * _by_channel(factor, x) + _by_channel(bias - mean * factor, x)
+    return [x * _by_channel(factor, x) + _by_channel(bias - mean * factor, x), *running]
 
 
 def _instance(op: Operator) -> Value:

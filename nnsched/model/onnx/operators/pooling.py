@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from nnsched.graph.types import Kind
 from nnsched.model.onnx.errors import support
 from nnsched.model.onnx.operator import Converter, Operator
-from nnsched.model.onnx.operators.generation import positions
+from nnsched.model.onnx.operators.generation import filled, positions
 from nnsched.model.onnx.windows import (
     Window,
     channels_first,
@@ -15,6 +15,7 @@ from nnsched.model.onnx.windows import (
     window_attrs,
     windows_of,
 )
+from nnsched.model.rewriting.extents import shape_of
 from nnsched.model.rewriting.movement import cast, padded, reshaped_by, shape, transposed
 from nnsched.model.rewriting.values import Value
 from nnsched.ops.families.line_pooling import Alignment, Statistic
@@ -92,6 +93,33 @@ def _average_pool(op: Operator) -> Value:
     return _pooled(op, op.input(), Statistic.MEAN_WITH_PADDING if op["count_include_pad"] else Statistic.MEAN)
 
 
+def _max_unpool(op: Operator) -> Value:
+    x, places, windows = op.input(), op.input(1), windows_of(op, op["kernel_shape"])
+    ends = [0, 0, *(each.taps - each.stride - each.before - each.after for each in windows)]
+    target = op.optional(2) or shape(x) * [1, 1, *(each.stride for each in windows)] + ends
+    zeros = filled(target.apply("REDUCE_PROD", axes=(0,), keep_dims=True), x.like(0))
+    flat = zeros.apply("SCATTER_ELEMENTS", *(reshaped_by(each, (-1,)) for each in (places, x)))
+    return reshaped_by(flat, target)
+
+
+def _roi_align(op: Operator) -> Value:
+    image, regions = transposed(op.input(), (0, 2, 3, 1)), op.input(1)
+    grid = op.version >= 16 and op.choice("coordinate_transformation_mode", "half_pixel", "output_half_pixel")
+    height, width = op["output_height"], op["output_width"]
+    (result,) = op.draft.apply_many(
+        "ROI_SAMPLE",
+        [image, regions, op.input(2)],
+        [image.type.with_shape(shape_of((regions.dims[0], height, width, image.dims[3])))],
+        height=height,
+        width=width,
+        half_pixel=grid == "half_pixel",
+        maximum=op.choice("mode", "avg", "max") == "max",
+        scale=op["spatial_scale"],
+        samples=op["sampling_ratio"],
+    )
+    return transposed(result, (0, 3, 1, 2))
+
+
 def _powers(op: Operator) -> Value:
     return op.input().apply("ABS").apply("POW", op["p"])
 
@@ -102,6 +130,8 @@ def _global(kind: str, x: Value) -> Value:
 
 CONVERTERS: dict[str, Converter] = {
     "MaxPool": _max_pool,
+    "MaxUnpool": _max_unpool,
+    "RoiAlign": _roi_align,
     "AveragePool": _average_pool,
     "LpPool": lambda op: _pooled(op, _powers(op), Statistic.SUM).apply("POW", 1 / op["p"]),
     "GlobalMaxPool": lambda op: _global("REDUCE_MAX", op.input()),
