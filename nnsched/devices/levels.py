@@ -1,7 +1,9 @@
 """What a device's feature level keeps it from running."""
 
+from dataclasses import replace
+
 from nnsched.core.levels import FeatureLevel
-from nnsched.graph.graph import Graph, Operation
+from nnsched.graph.graph import Graph, Operation, Tensor
 from nnsched.ops.calls import feature_level
 
 
@@ -9,6 +11,8 @@ def beyond_level(graph: Graph, operation: Operation, level: FeatureLevel) -> str
     """Why no NNAPI driver of this level could be shown the operation."""
     needed = feature_level(graph, operation)
     if needed is None:
+        if _only_rescales(graph, operation):
+            return f"NNAPI's {operation.kind} must keep the scale and zero point of its input"
         return "NNAPI has no such operation for these types, ranks and attributes"
     if needed > level:
         return lacks("it", needed, level)
@@ -17,6 +21,18 @@ def beyond_level(graph: Graph, operation: Operation, level: FeatureLevel) -> str
         if any(0 in (type_.shape or ()) for type_ in types):
             return lacks("a zero-sized tensor", FeatureLevel.HIDL_1_2, level)
     return None
+
+
+def _only_rescales(graph: Graph, operation: Operation) -> bool:
+    """Whether NNAPI would have the operation if its output were quantised as its input is."""
+    if not operation.reads or len(operation.outputs) != 1:
+        return False
+    source, result = graph.types((operation.reads[0], *operation.outputs))
+    if not source.kind.is_quantized or source.kind is not result.kind:
+        return False
+    tensors = (*graph.tensors, Tensor(source.with_shape(result.shape)))
+    kept = replace(operation, outputs=(len(graph.tensors),))
+    return feature_level(replace(graph, tensors=tensors), kept) is not None
 
 
 def lacks(feature: str, needed: FeatureLevel, level: FeatureLevel) -> str:

@@ -131,7 +131,8 @@ class SimulatedDevice(BlockingDevice):
     def transfer(self, arrays: Iterable[Array]) -> int:
         """How many of the arrays' bytes must be moved to or from the device."""
         moved = sum(each.nbytes for each in arrays if (address_of(each), each.nbytes) not in self._imported)
-        self.transferred_bytes += moved  # Only the device's one thread comes here.
+        with self._lock:
+            self.transferred_bytes += moved
         return moved
 
     def _refusal(self, graph: Graph, operation: Operation) -> str | None:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 
 from nnsched.core.errors import BadDataError
@@ -19,7 +20,7 @@ from nnsched.plan.search import Bid, Place, search
 from nnsched.plan.steps import Schedule, in_queue_order
 from nnsched.plan.stored import remembered
 from nnsched.plan.support import Survey, unplaceable
-from nnsched.plan.timing import forecast, interpreted
+from nnsched.plan.timing import forecast, interpreted, keeps_tensors
 
 _EFFORT = 400
 """Operations visited over all the orders that are tried. A graph of more than half that gets two orders."""
@@ -119,7 +120,7 @@ def _place(
     for operation in able:
         alone, host, fused = quotes[operation]
         bids[operation] = Bid(_figure(alone, preference), _figure(fused, preference), host)
-    return Place(costs.launch_seconds, costs.transfer_seconds_per_byte, bids)
+    return Place(costs.launch_seconds, costs.transfer_seconds_per_byte, bids, keeps=keeps_tensors(device))
 
 
 def _figure(price: Price, preference: ExecutionPreference) -> float:
@@ -210,5 +211,6 @@ def _comparison(theirs: float, ours: float, frugal: bool) -> str:
 
 
 def _duration(seconds: float) -> str:
-    amount, unit = (seconds * 1e6, "µs") if seconds >= 1e-6 else (seconds * 1e9, "ns")
-    return f"{amount:,.0f} {unit}" if amount >= 100 else f"{amount:.3g} {unit}"
+    """To three significant digits at least, however short it is."""
+    micro = seconds * 1e6
+    return f"{micro:,.0f} µs" if micro >= 100 else f"{Decimal(f'{micro:.3g}'):f} µs"

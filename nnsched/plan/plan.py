@@ -53,7 +53,7 @@ class Step:
     predicted_seconds: float = 0.0
     """For one run of the step, with its launch and transfers."""
     transfer_bytes: int = 0
-    """Its inputs and outputs."""
+    """Its inputs and outputs, other than those that stay in its device's memory."""
     transfer_seconds: float = 0.0
 
 

@@ -36,6 +36,8 @@ class Place:
     """For the operations that it takes."""
     joins: bool = True
     """Whether a step may have more than one."""
+    keeps: bool = False
+    """Whether what one of its steps wrote is still there for the next."""
 
 
 class _Read(NamedTuple):
@@ -146,9 +148,11 @@ def _grown(step: _Step, place: Place, bid: Bid, host: int, visit: _Visit, waits:
     moved = sum(visit.kept)
     for size, written, touched, is_last in visit.reads:
         if written < first:
-            moved += size if touched < first else 0
-            if waits and written >= 0:
-                ready = _end_of(written, previous)
+            writer = _step_at(written, previous) if written >= 0 and (waits or place.keeps) else None
+            resident = place.keeps and writer and writer.place == number
+            moved += size if touched < first and not resident else 0
+            if waits and writer:
+                ready = writer.start + writer.length
                 start, waited = max(start, ready), waited - ready * is_last
         elif is_last:
             moved, held = moved - size, held - 1
@@ -157,14 +161,12 @@ def _grown(step: _Step, place: Place, bid: Bid, host: int, visit: _Visit, waits:
     return _Step(number, first, previous, start, length, ends, held + len(visit.kept), waited)
 
 
-def _end_of(position: int, step: _Step | None) -> float:
+def _step_at(position: int, step: _Step | None) -> _Step | None:
     for _ in range(_MEMORY):
-        if step is None:
-            break
-        if step.first <= position:
-            return step.start + step.length
+        if step is None or step.first <= position:
+            return step
         step = step.previous
-    return 0.0
+    return None
 
 
 def _promising(

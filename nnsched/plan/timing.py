@@ -1,10 +1,11 @@
 """Predicts a run of a schedule: when each step starts and ends, and what the whole takes."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from nnsched.core.levels import FeatureLevel
 from nnsched.core.policy import ExecutionPreference
 from nnsched.devices.interface import Device
 from nnsched.devices.prediction import repeats
@@ -47,11 +48,12 @@ def forecast(graph: Graph, schedule: Schedule, prices: Prices) -> Forecast:
     free_at, busy = defaultdict[Device | None, float](float), defaultdict[Device | None, float](float)
     spans: list[Span] = []
     energy = 0.0
-    for each in cut(graph, schedule[graph]):
+    stages = cut(graph, schedule[graph])
+    for each, moved in zip(stages, _moved_bytes(graph, stages), strict=True):
         if each.device is None:
             own = interpreted(each.operations[0], schedule, prices)
         else:
-            own = _step(graph, each, each.device, prices)
+            own = _step(graph, each, each.device, moved, prices)
         start = max([free_at[each.device], *(spans[at].start + spans[at].seconds for at in each.after)])
         spans.append(own.spans[0]._replace(start=start))
         free_at[each.device] = start + own.seconds
@@ -75,10 +77,30 @@ def interpreted(operation: Operation, schedule: Schedule, prices: Prices) -> For
     )
 
 
-def _step(graph: Graph, step: Cut, device: Device, prices: Prices) -> Forecast:
+def keeps_tensors(device: Device | None) -> bool:
+    """Whether the runtime leaves a temporary on the device between two of its steps."""
+    if device is None or not device.keeps_tensors:
+        return False
+    return device.feature_level >= FeatureLevel.HIDL_1_3 and device.stops_promptly
+
+
+def _moved_bytes(graph: Graph, stages: Sequence[Cut]) -> Iterator[int]:
+    """For each stage. A temporary that its writer keeps comes to the host only if another reads it."""
+    written = ((at, each.device) for each in stages if keeps_tensors(each.device) for at in each.outputs)
+    keepers = {at: device for at, device in written if graph.tensors[at].type.is_static}
+    keepers = {at: device for at, device in keepers.items() if at not in graph.outputs}
+    uploads = [
+        [at for at in each.inputs if not each.device or keepers.get(at) is not each.device] for each in stages
+    ]
+    wanted = {at for indices in uploads for at in indices}
+    for each, indices in zip(stages, uploads, strict=True):
+        downloads = (at for at in each.outputs if at in wanted or at not in keepers)
+        yield sum(map(bytes_of, graph.types((*indices, *downloads))))
+
+
+def _step(graph: Graph, step: Cut, device: Device, moved: int, prices: Prices) -> Forecast:
     """A launch or a transfer takes as much energy as the CPU does in that time."""
     costs, quotes, members = prices.costs(device), prices.quotes(graph, device), set(step.operations)
-    moved = sum(map(bytes_of, graph.types((*step.inputs, *step.outputs))))
     moving = moved * costs.transfer_seconds_per_byte
     seconds = energy = costs.launch_seconds + moving
     for alone, host, fused in map(quotes.__getitem__, step.operations):

@@ -1,4 +1,5 @@
 import itertools
+import re
 import time
 from dataclasses import replace
 
@@ -32,6 +33,57 @@ def test_transfers_count():
     plan = plan_of(plus_one(LARGE), [accelerator(transfer_seconds_per_byte=1e-9), FakeDevice("cpu")], "cost")
     assert names(plan) == ["cpu"]
     assert "launches and transfers" in next(iter(plan.choices.values())).rejections[0].reason
+
+
+@pytest.mark.parametrize(("layers", "home"), [(1, "cpu"), (40, "remote")])
+def test_a_device_across_a_network_gets_only_work_that_repays_the_trip(layers, home):
+    remote = accelerator("remote", launch_seconds=2e-3, transfer_seconds_per_byte=1 / 100e6)
+    model = model_of(lambda b, x: dense(b, x, layers), (512, 256))
+    plan = plan_of(model, [remote, FakeDevice("cpu")], "cost")
+    assert names(plan) == [home]
+    assert plan.steps[0].transfer_seconds == pytest.approx(2 * 512 * 256 * 4 / 100e6 * (home == "remote"))
+
+
+@pytest.mark.parametrize(
+    ("keeps", "level", "returned", "tensors"),
+    [
+        (True, 30, False, [2, 2]),
+        (False, 30, False, [3, 3]),
+        (True, 29, False, [3, 3]),
+        (True, 30, True, [3, 3]),
+    ],
+)
+def test_a_temporary_that_stays_on_its_device_is_not_transferred(keeps, level, returned, tensors):
+    def model(b, x):
+        stays = b.add(x, 1)
+        result = b.add(stays, b.abs(b.add(stays, 2)))
+        return (result, stays) if returned else result
+
+    gpu = accelerator(level=level, takes={"ADD"})
+    gpu.keeps_tensors = keeps
+    plan = plan_of(model_of(model, (25,)), [gpu, FakeDevice("cpu")])
+    assert [step.transfer_bytes // 100 for step in plan.steps[::2]] == tensors
+
+
+def test_keeping_tensors_makes_a_second_step_worth_it():
+    def model(b, x, y):
+        large = dense(b, x, 8)
+        return b.mean(b.add(large, b.abs(b.mean(large, axes=(0,)))), axes=(0,)), b.abs(y)
+
+    for keeps, last in ((False, "cpu"), (True, "npu")):
+        gpu = accelerator(takes={"FULLY_CONNECTED", "ADD", "MEAN"}, transfer_seconds_per_byte=1e-9)
+        gpu.keeps_tensors = keeps
+        plan = plan_of(model_of(model, (2048, 128), (1,)), [gpu, FakeDevice("cpu")], "cost")
+        assert [each.device.name for op, each in plan.choices.items() if op.kind == "ADD"] == [last]
+
+
+def test_reasons_give_no_time_as_zero():
+    model = model_of(lambda b, x: b.reshape(b.relu(dense(b, x)), shape=(2,)), (1, 2))
+    plan = plan_of(model, [accelerator(figure=0.01), FakeDevice("cpu")], "cost")
+    reasons = [each.reason for choice in plan.choices.values() for each in choice.rejections]
+    times = [float(time) for time in re.findall(r"([\d.]+) µs", " ".join(reasons))]
+    assert 0 < min(times) < 0.05
+    assert "it would take as long" in reasons
 
 
 def test_a_graph_that_alternates_stays_whole_where_android_cuts_it_up():

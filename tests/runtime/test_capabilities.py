@@ -139,3 +139,26 @@ async def test_arm_nns_backends_run_layers(open_runtime, profile, late):
     assert (await (await runtime.compile(dense())).run(X))[0].tolist() == [[14, 24]]
     model = model_of(lambda b, x, y: b.pow(b.fully_connected(x, y, BIAS), np.float32([2])), (1, 3), (2, 3))
     assert [each.supported for each in await runtime.supported_operations(model)] == [late, False]
+
+
+@pytest.mark.parametrize(("imports", "moved"), [("true", 0), ("false", 24)])
+async def test_pre_imported_buffers_need_no_transfer(open_runtime, tmp_path, imports, moved):
+    (path := tmp_path / "npu.toml").write_text(
+        f"feature_level = 31\ncapabilities.pre_import_io_tensors = {imports}"
+    )
+    net = await open_runtime(npu := SimulatedDevice(path)).compile(plus_one())
+    buffers = net.allocate()
+    assert (await net.run(*buffers.inputs, out=buffers.outputs))[0].tolist() == [1, 1, 1]
+    assert npu.transferred_bytes == moved
+    await net.run(X[0])
+    assert npu.transferred_bytes == moved + 24
+
+
+async def test_a_device_imports_only_its_own_buffers_and_may_fail_to(open_runtime, device, caplog):
+    driver, seen = driver_with(Capability.PRE_IMPORT_IO_TENSORS, takes={"ADD"}), []
+    driver.import_buffer = device.import_buffer = lambda buffer: (seen.append(buffer), 1 / 0)
+    net = await open_runtime(driver, device).compile(three_steps(), placement="android")
+    buffers = net.allocate()
+    assert list(map(id, seen)) == [id(buffers.inputs[0])]
+    assert "driver failed to import tensor 'x'" in caplog.text
+    assert (await net.run(*buffers.inputs))[0].tolist() == [2, 2, 2]
