@@ -8,7 +8,7 @@ import pytest
 
 from nnsched import ExecutionPreference, Model, Runtime
 from nnsched.core.fence import all_of
-from nnsched.devices import SimulatedDevice, simulated
+from nnsched.devices import SimulatedDevice, simulated_step
 from nnsched.devices.interface import Performance
 from nnsched.devices.work import nominal_rates
 from nnsched.model.delegate import delegated
@@ -222,7 +222,7 @@ def test_in_any_order_it_is_the_same_and_no_worse_than_android_or_one_device(see
 
 def test_a_simulated_device_takes_the_predicted_time(tmp_path, monkeypatch):
     held, profile = [], tmp_path / "slow.toml"
-    monkeypatch.setattr(simulated, "_hold", lambda _, until: held.append(until))
+    monkeypatch.setattr(simulated_step, "_hold", lambda _, until: held.append(until))
     profile.write_text("feature_level = 29\ntransfer_bytes_per_second = 9\ncpu_multiply_adds_per_second = 5")
     model = model_of(lambda b, x: b.hard_swish(b.tanh(dense(b, x))), (4, 16))
     with Runtime([SimulatedDevice(profile)]) as runtime:

@@ -1,6 +1,6 @@
 import pytest
 
-from nnsched import Error
+from nnsched import Error, ModelBuilder
 from nnsched.plan.support import ask
 from tests.fakes import FakeDevice, model_of, plus_one, three_steps
 
@@ -25,6 +25,17 @@ def test_only_a_device_at_the_runtimes_level_sees_extensions():
     assert "NNAPI has no such operation" in answers(older, model)[0]
     assert not older.shown
     assert answers(newest, model) == [None]
+
+
+@pytest.mark.parametrize(
+    ("shape", "scale", "reason"),
+    [((2, 2), 0.5, None), ((2, 2), 0.25, "must keep the scale"), ((2,) * 5, 0.25, "no such operation")],
+)
+def test_a_mean_that_rescales_is_withheld_for_that_reason(shape, scale, reason):
+    b = ModelBuilder()
+    model = b.build(b.mean(b.input("x", shape, "uint8", scale=0.5), axes=(0,), scale=scale))
+    (answer,) = answers(FakeDevice(level=29), model)
+    assert reason in answer if reason else answer is None
 
 
 def test_a_partial_slice_with_control_flow_counts_for_nothing():
