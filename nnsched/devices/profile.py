@@ -176,8 +176,9 @@ def load_profile(source: str | os.PathLike[str]) -> Profile:
 
 def _check_format(version: object) -> None:
     """It comes before all else, since a newer format's keys would pass for misspelt ones."""
-    known = type(version) is int and version == _FORMAT_VERSION
-    require(known, f"format_version is {version!r}, and this release of nnsched reads {_FORMAT_VERSION}")
+    require(type(version) is int, f"format_version must be a whole number, not {version!r}")
+    known = version == _FORMAT_VERSION
+    require(known, f"format_version is {version}, and this release of nnsched reads {_FORMAT_VERSION}")
 
 
 def _describe(fault: Mapping[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -11,7 +11,6 @@ from nnsched.core.policy import ExecutionPreference
 from nnsched.devices.cache import CacheEntry, fingerprint
 from nnsched.graph.graph import Graph
 from nnsched.plan.bodies import all_graphs, bodies_of
-from nnsched.plan.order import Group
 from nnsched.plan.prices import Prices
 from nnsched.plan.steps import Schedule
 from nnsched.plan.support import Survey
@@ -64,7 +63,7 @@ def _encoded(schedule: Schedule, main: Graph, survey: Survey) -> bytes:
     return json.dumps([stages(graph) if graph in schedule else None for graph in all_graphs(main)]).encode()
 
 
-def _decoded(data: bytes, main: Graph, survey: Survey) -> dict[Graph, Sequence[Group]]:
+def _decoded(data: bytes, main: Graph, survey: Survey) -> Schedule:
     homes = [None, *survey]
     return {
         graph: [(homes[home], tuple(graph.operations[at] for at in own)) for home, own in stages]

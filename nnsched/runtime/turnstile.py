@@ -30,12 +30,13 @@ class Turnstile:
                 turn.settle(stop.error)
 
         def forget(_: Fence) -> None:
-            ticket.on_promotion = None
+            if ticket.on_promotion is promote:  # By now it may be with a device, which has set its own.
+                ticket.on_promotion = None
             ticket.stop.remove_callback(withdraw)
 
-        turn = Fence()
+        turn, promote = Fence(), partial(self._promote, ticket)
         with self._lock:
-            ticket.on_promotion = partial(self._promote, ticket)
+            ticket.on_promotion = promote
             self._turns[ticket] = turn
             self._backlog.add(ticket, ticket.priority, ticket.deadline)
             taken, self._taken = self._taken, True

@@ -82,7 +82,7 @@ def test_a_profile_loads_as_people_save_it(tmp_path, encoding, newline):
         (b"feature_level = 29\ncapabilities.async_execution = 'no'", "async_execution must be true or false"),
         (b"feature_level = 29\ncapabilities = ['async_execution']", "capabilities: it must be a table"),
         (b"format_version = 2\nnew_key = 1", "format_version is 2, and this release of nnsched reads 1"),
-        (b"format_version = true\nfeature_level = 29", "format_version is True"),
+        (b"format_version = '1'\nfeature_level = 29", "format_version must be a whole number"),
         (b"feature_level = 32", "feature_level: .*27, 28"),
         (b"", "feature_level: Field required"),
         (b"feature_level =", "not valid TOML"),

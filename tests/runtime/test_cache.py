@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from nnsched import BadDataError, Error, ExecutionPreference
+from nnsched import BadDataError, DeadlineError, Error, ExecutionPreference
 from nnsched.devices import Capability, CpuDevice, SimulatedDevice
 from nnsched.devices.cache import CacheEntry, fingerprint
 from nnsched.plan import cost
-from tests.fakes import FakeDevice, doubling_until, floats, model_of, names, plus_one, three_steps
+from tests.fakes import PATIENCE, FakeDevice, doubling_until, floats, model_of, names, plus_one, three_steps
 
 X = floats(1, 2, 3)
 
@@ -115,6 +115,16 @@ async def test_drivers_cache_from_level_29(open_runtime, tmp_path, profile, coun
     for _ in range(2):
         assert (await (await runtime.compile(plus_one(), cache=tmp_path)).run(X))[0].tolist() == [2, 3, 4]
     assert (device.compilations, device.cache_hits) == counts
+
+
+async def test_a_hit_skips_a_simulated_drivers_compile_time(open_runtime, tmp_path):
+    (path := tmp_path / "npu.toml").write_text("feature_level = 29")
+    await open_runtime(SimulatedDevice(path)).compile(plus_one(), cache=tmp_path)
+    path.write_text("feature_level = 29\ncompile_seconds = 3600")
+    runtime = open_runtime(SimulatedDevice(path))
+    await runtime.compile(plus_one(), cache=tmp_path, timeout=PATIENCE)
+    with pytest.raises(DeadlineError):
+        await runtime.compile(plus_one(), timeout=0.2)
 
 
 async def test_the_cpu_stores_nothing(open_runtime, tmp_path):

@@ -86,6 +86,21 @@ async def test_serialised_runs_keep_their_priorities_fences_and_cancellation(ope
     assert order == [4, 2, 0]
 
 
+async def test_a_serialised_run_can_be_promoted_in_its_devices_queue(open_runtime):
+    runtime = open_runtime(driver := driver_with(Capability.NONE))
+    busy, low, medium = [await runtime.compile(plus_one((size,))) for size in (1, 2, 3)]
+    driver.go.clear()
+    runs = [busy.start(floats(0))]
+    await driver.entered
+    runs += [low.start(floats(0, 0), after=[gate := Fence()], priority=Priority.LOW), medium.start(X[0])]
+    gate.signal()
+    runs.append(low.start(runs[1].outputs[0], priority=Priority.HIGH))
+    driver.go.set()
+    for run in runs:
+        await run
+    assert [request.inputs[0].array.size for request in driver.executed[:2]] == [1, 2]
+
+
 @pytest.mark.parametrize("phase", ["submit", "run"])
 async def test_a_serialised_run_that_fails_gives_up_its_turn(open_runtime, phase):
     net = await open_runtime(driver := driver_with(Capability.NONE)).compile(plus_one())
