@@ -88,7 +88,7 @@ class Batcher:
             return
         shapes = [() if slot.array is None else slot.array.shape for slot in frame.inputs]
         rows = {shape[0] if shape else 0 for shape in shapes}
-        if len(rows) > 1 or 0 in rows or run.resident:
+        if len(rows) > 1 or 0 in rows or any(slot.buffer for slot in frame.outputs):
             self.merger.executor.walk(frame)
             return
         rider = _Rider(frame, rows.pop(), tuple([shape[1:] for shape in shapes]))

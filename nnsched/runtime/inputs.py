@@ -19,6 +19,11 @@ def is_contiguous(argument: Argument) -> TypeGuard[Array]:
     return isinstance(argument, np.ndarray) and argument.flags.c_contiguous and argument.flags.aligned
 
 
+def is_strided(slot: Slot) -> bool:
+    """Or misaligned. Then a device gets a copy."""
+    return (array := slot.array) is not None and not (array.flags.c_contiguous and array.flags.aligned)
+
+
 def shapes_given(arguments: Sequence[Argument]) -> Shapes:
     return tuple(
         None if each is None else each.type.shape if isinstance(each, PendingOutput) else each.shape

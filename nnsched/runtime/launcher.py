@@ -17,7 +17,7 @@ from nnsched.runtime.admission import Admission
 from nnsched.runtime.arguments import Argument, Inputs, accepted_shapes, names_of
 from nnsched.runtime.batcher import Batcher
 from nnsched.runtime.delivery import Delivery
-from nnsched.runtime.destinations import Destination, InMemory, check_shapes, destinations_of
+from nnsched.runtime.destinations import Destination, InMemory, destinations_of
 from nnsched.runtime.dispatcher import Spares
 from nnsched.runtime.execution import Execution, PendingOutput, arrays_of, result_of
 from nnsched.runtime.executor import Executor
@@ -88,8 +88,7 @@ class Launcher:
             self.admission.require_open()
             inputs = self.checks.check(self.checks.arrange(values, {}))
             arguments, destinations = [*inputs, *self.initial.state], self._destinations(out, inputs)
-            if layout := self._submitter.layout_for(arguments, may_change=True):
-                check_shapes(destinations, self._submitter.output_shapes(layout))
+            self._submitter.check(arguments, destinations)
             on_host = not any(isinstance(each, InMemory) for each in destinations.values())
             return Bound(inputs, destinations, on_host and self._submitter.are_ready(arguments))
         except Exception as failure:

@@ -17,19 +17,21 @@ from nnsched.runtime.admission import Admission
 from nnsched.runtime.arguments import Argument, Inputs
 from nnsched.runtime.buffers import Borrowed, copy_of, padding_of
 from nnsched.runtime.delivery import Delivery
-from nnsched.runtime.destinations import Destination
+from nnsched.runtime.destinations import Destination, check_shapes
 from nnsched.runtime.domains import Stored
 from nnsched.runtime.execution import PendingOutput
 from nnsched.runtime.executor import Shapes, shapes_of
 from nnsched.runtime.extras import Extras
 from nnsched.runtime.frame import Frame
-from nnsched.runtime.inputs import is_contiguous, shapes_given, slot_for
+from nnsched.runtime.inputs import is_contiguous, is_strided, shapes_given, slot_for
 from nnsched.runtime.options import Terms
 from nnsched.runtime.residence import Residence
 from nnsched.runtime.run import Notice, Run
 from nnsched.runtime.tensors import Named, TensorInfo
 from nnsched.runtime.threads import Alarms
 from nnsched.runtime.trace import RunRecord, stamp
+
+_NO_DELIVERY = Delivery({}, (), ())
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,16 +86,23 @@ class Submitter:
         """A run that is `started` cannot wait for room, and copies plain arrays unless they are bound."""
         graph, main = self.plan.main.graph, self.plan.main
         outputs = [Slot() for _ in graph.outputs]
-        delivery = Delivery(destinations, outputs, self.outputs.names)
-        stored = {at: each for at, each in enumerate(arguments) if isinstance(each, Stored)}
-        fences = [*terms.after, *(each.fence for each in arguments if isinstance(each, PendingOutput))]
-        if stored and not fences:
+        stored, fences, sized = {}, list(terms.after), True
+        for at, each in enumerate(arguments):
+            if isinstance(each, PendingOutput):
+                fences.append(each.fence)
+                sized = sized and is_known(each.type.shape)
+            elif isinstance(each, Stored):
+                stored[at] = each
+        delivery = Delivery(destinations, outputs, self.outputs.names) if destinations else _NO_DELIVERY
+        if stored and fences:
+            sized = sized and all(each.is_fixed for each in stored.values())
+        elif stored:
             _require_readable(stored, delivery)
-        layout = self.layout_for(arguments, may_change=bool(fences))
-        if layout:
-            delivery.aim(self.output_shapes(layout))
-            if started and self.residence and self.residence.keepers:
-                self.residence.keep_pending(outputs[: len(self.outputs)], destinations, layout)
+        layout = self.layout(shapes_given(arguments)) if sized else None
+        if layout and destinations:
+            delivery.aim(self._output_shapes(layout))
+        if layout and started and self.residence and self.residence.keepers:
+            self.residence.keep_pending(outputs[: len(self.outputs)], destinations, layout)
         borrowing = not started or terms.binding is not None
         inputs = [
             slot_for(each, main.boundaries[index].preference, borrowing)
@@ -110,7 +119,7 @@ class Submitter:
             all_of(gate).add_callback(partial(self._start_clock, run, terms.fenced_timeout))
         if stored and gate:
             gate = [_checked(run, gate, partial(_require_readable, stored, delivery))]
-        if layout is None or any(slot.array is not None and not is_contiguous(slot.array) for slot in inputs):
+        if layout is None or any(map(is_strided, inputs)):
             late = partial(self._walk_late, run, inputs, outputs, stored, delivery, done)
             run.then([*waits, *gate], late, done)
         else:
@@ -118,16 +127,14 @@ class Submitter:
             run.then(waits, partial(self._walk_and_deliver, frame, delivery), done)
         return run, outputs, layout
 
-    def layout_for(self, arguments: Sequence[Argument], *, may_change: bool) -> Layout | None:
-        """None if the shape of an input will be known only when the run's fences have signalled."""
-        for each in arguments:
-            if isinstance(each, PendingOutput) and not is_known(each.type.shape):
-                return None
-            if isinstance(each, Stored) and may_change and not each.is_fixed:
-                return None
-        return self.layout(shapes_given(arguments))
+    def check(self, arguments: Sequence[Argument], destinations: Mapping[int, Destination]) -> None:
+        """Raises if the shapes do not go together, as far as they are known for good."""
+        open_ended = any(isinstance(each, Stored) and not each.is_fixed for each in arguments)
+        pending = [each for each in arguments if isinstance(each, PendingOutput)]
+        if not open_ended and all(is_known(each.type.shape) for each in pending):
+            check_shapes(destinations, self._output_shapes(self.layout(shapes_given(arguments))))
 
-    def output_shapes(self, layout: Layout) -> list[Shape]:
+    def _output_shapes(self, layout: Layout) -> list[Shape]:
         return [layout.types[index].shape for index in self.plan.main.graph.outputs]
 
     def _start_clock(self, run: Run, timeout: float, _: Fence) -> None:
@@ -166,37 +173,33 @@ class Submitter:
             if at in stored:
                 inputs[at] = stored[at].slot()
             self.checks.check_shape(at, inputs[at].shape)
-            if (array := inputs[at].array) is not None and not is_contiguous(array):
+            if (array := inputs[at].array) is not None and is_strided(inputs[at]):
                 inputs[at] = copy_of(array, info.preference)
         layout = self.layout(shapes_of(inputs))
-        delivery.aim(self.output_shapes(layout))
+        delivery.aim(self._output_shapes(layout))
         self._walk_and_deliver(Frame(run, self.plan.main, layout, inputs, outputs, (), done), delivery)
 
     def _walk_and_deliver(self, frame: Frame, delivery: Delivery) -> None:
         run, done = frame.run, frame.done
-
-        def deliver() -> None:
-            delivery.copy()
-            done.settle(None)
-
-        only_there = any(slot.buffer and slot.array is None for slot in frame.inputs)
-        run.resident = only_there or any(slot.buffer for slot in frame.outputs)
+        for slot in (*frame.inputs, *frame.outputs):
+            if slot.buffer is not None:
+                run.resident = True
         if delivery.to_copy:
             frame = frame._replace(done=Fence())
-            run.then([frame.done], deliver, done)
+            run.then([frame.done], partial(_act_and_signal, delivery.copy, done), done)
         self.walk(frame)
 
 
 def _checked(run: Run, gate: Sequence[Fence], check: Callable[[], None]) -> Fence:
     """Succeeds after the gate, unless the check then raises."""
-
-    def admit() -> None:
-        check()
-        passed.settle(None)
-
     (passed := Fence()).follows = gate
-    run.then(gate, admit, passed)
+    run.then(gate, partial(_act_and_signal, check, passed), passed)
     return passed
+
+
+def _act_and_signal(action: Callable[[], None], fence: Fence) -> None:
+    action()
+    fence.settle(None)
 
 
 def _require_readable(stored: Mapping[int, Stored], delivery: Delivery) -> None:

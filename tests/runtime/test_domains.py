@@ -10,6 +10,7 @@ import pytest
 from nnsched import (
     BadDataError,
     BadStateError,
+    CancelledError,
     Error,
     Fence,
     Memory,
@@ -20,7 +21,16 @@ from nnsched import (
     copy_memory,
 )
 from nnsched.devices import CpuDevice, Faults, SimulatedDevice
-from tests.fakes import FakeDevice, Foreign, KeepingDevice, doubling_until, floats, model_of, plus_one
+from tests.fakes import (
+    PATIENCE,
+    FakeDevice,
+    Foreign,
+    KeepingDevice,
+    doubling_until,
+    floats,
+    model_of,
+    plus_one,
+)
 
 X = floats(1, 2, 3)
 
@@ -274,3 +284,43 @@ async def test_results_do_not_depend_on_where_tensors_lie_or_on_which_device_fai
         assert [(await each)[0].tolist() for each in followers] == [
             (array + 1).tolist() for _, array in wanted
         ]
+
+
+async def test_runs_that_may_be_merged_take_device_memory_and_bytes(compile_on_both, gpu):
+    net = compile_on_both(plus_one((None, 3)), shapes=[(1, 3)], max_batch=4)
+    ready, rows = Fence(), [X[None] * at for at in range(12)]
+    runs = [
+        net.start(
+            filled(*net.inputs, values=row) if at % 4 == 0 else row,
+            out=[None, Memory(*net.outputs), Region(bytearray(13))][at % 3],
+            after=[ready],
+        )
+        for at, row in enumerate(rows)
+    ]
+    gpu.go.clear(), ready.signal(), gpu.go.set()
+    assert [held((await run)[0]) for run in runs] == [(row + 1).tolist() for row in rows]
+    assert max(request.inputs[0].shape[0] for request in gpu.executed[-6:]) > 1
+
+
+async def test_a_device_that_stops_being_prompt_works_on_copies_of_its_memory(compile_on_both, gpu):
+    net = compile_on_both(plus_one())
+    source, target = filled(*net.inputs), Memory(*net.outputs)
+    gpu.stops_promptly = False
+    await net.run(source, out=target)
+    assert held(target) == [2, 3, 4]
+    assert where([*gpu.executed[0].inputs, *gpu.executed[0].outputs]) == [(True, False)] * 2
+    assert Memory(*net.inputs).device is None
+
+
+async def test_cancelling_a_transfer_waits_for_it(compile_on_both, gpu):
+    net = compile_on_both(plus_one())
+    source, reading, go = filled(*net.inputs), Fence(), threading.Event()
+    gpu.fails, source._slot.buffer.read = {"run"}, lambda _: (reading.signal(), go.wait(PATIENCE))
+    execution = net.start(source, out=(target := filled(*net.outputs)))
+    await reading
+    execution.cancel()
+    assert not execution.done()
+    go.set()
+    with pytest.raises(CancelledError):
+        await execution
+    assert not target.initialized
