@@ -36,7 +36,7 @@ def work_probes() -> Iterator[Graph]:
     for layer in _ON_IMAGES:
         yield _chain((1, 64, 64, 32), [layer] * 6)
     for side in 2, 64:  # The CPU has no kernel for this one.
-        yield _chain((1, side, side, 32), [lambda b, x: b.cumsum(x, axis=3)] * 2)
+        yield _chain((1, side, side, 32), [lambda b, x: b.atan(x)] * 2)
 
 
 _ON_IMAGES: Sequence[Layer] = (
