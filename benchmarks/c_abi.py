@@ -29,7 +29,7 @@ from nnsched.ops.registry import signature_of
 from nnsched.ops.signature import Param
 
 ROUNDS = 40
-MODELS = ["mobilenet_v2_f32.tflite", "mobilenet_v2_uint8.tflite", "mobilenet_v2_int8.tflite"]
+MODELS = ["mobilenet_v2_f32.tflite", "mobilenet_v2_uint8.tflite"]
 KINDS = {Param.INT: Kind.INT32, Param.INTS: Kind.INT32, Param.FLOAT: Kind.FLOAT32, Param.BOOL: Kind.BOOL}
 
 

@@ -23,6 +23,8 @@ class Memory(Handled):
 
     @classmethod
     def from_descriptor(cls, size: int, protection: int, fd: int, offset: int) -> "Memory":
+        if not size:
+            raise Error("a memory cannot be empty")
         if protection & ~(mmap.PROT_READ | mmap.PROT_WRITE):
             raise Error(f"the protection {protection:#x} has more than PROT_READ and PROT_WRITE")
         return cls(SharedMemory.from_fd(fd, size, offset, writable=bool(protection & mmap.PROT_WRITE)))
