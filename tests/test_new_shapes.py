@@ -1,12 +1,13 @@
 """After `compile`, a model with symbolic extents meets new ones without compiling or packing anything."""
 
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import nnsched
-from nnsched.devices import CpuDevice
+from nnsched.devices import CpuDevice, SimulatedDevice
 from nnsched.kernels.cpu.layers import tiles
 from nnsched.kernels.simd.kernel import Kernel
 from tests.test_onnx_models import model_of, sentences
@@ -35,3 +36,12 @@ def test_a_new_shape_needs_no_new_kernel_and_no_packing(name):
     known, needed = ({call.args for call in each.call_args_list} for each in (at_first, later))
     assert needed
     assert not needed - known
+
+
+def test_each_step_of_a_split_model_is_told_its_likely_shapes():
+    b = nnsched.ModelBuilder()
+    model = b.build(b.abs(b.concatenation([b.input("x", (1, 3))] * 2, axis=1)))
+    model = replace(model, graph=replace(model.graph, likely_shapes=(((5, 3),),)))
+    with nnsched.Runtime([SimulatedDevice("hidl-1.0"), CpuDevice()]) as runtime:
+        steps = runtime.compile_sync(model, placement="android").plan.steps
+    assert [step.graph.likely_shapes for step in steps] == [(((5, 3),),), (((5, 6),),)]

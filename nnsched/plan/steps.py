@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from nnsched.devices.interface import Device
 from nnsched.graph.graph import Graph, Operation
+from nnsched.ops.inference import with_shapes
 from nnsched.plan.bodies import bodies_of
 from nnsched.plan.order import Group, group
 from nnsched.plan.plan import Choices, ControlFlow, Partition, Stage, Step
@@ -68,6 +69,7 @@ def partition(graph: Graph, schedule: Schedule) -> Partition:
 
 def _compound(graph: Graph, schedule: Schedule, indices: Iterator[int]) -> Partition:
     positions = {operation: at for at, operation in enumerate(graph.operations)}
+    samples = [with_shapes(graph, shapes) for shapes in graph.likely_shapes]
 
     def stage(each: Cut) -> Stage:
         if each.device is None:
@@ -76,6 +78,8 @@ def _compound(graph: Graph, schedule: Schedule, indices: Iterator[int]) -> Parti
             return ControlFlow(operation, operation.reads, operation.outputs, each.after, bodies)
         # The model's own order keeps fewer tensors live than that of the queues, which is breadth first.
         own = graph.extract(sorted(each.operations, key=positions.__getitem__), each.inputs, each.outputs)
+        likely = (tuple(type_.shape for type_ in sample.types(each.inputs)) for sample in samples)
+        own = replace(own, likely_shapes=tuple(dict.fromkeys(likely)))
         return Step(next(indices), each.device, each.operations, each.inputs, each.outputs, each.after, own)
 
     return Partition(graph, tuple(map(stage, cut(graph, schedule[graph]))))
