@@ -69,9 +69,10 @@ class Memory:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         """A view of shared memory, or a copy from the device."""
-        array = self._contents().read()
-        require(copy is not False or self.device is None, "memory on a device can be read only by copying")
-        return np.array(array, dtype, copy=copy)
+        if (slot := self._contents()).buffer is None:
+            return np.array(slot.array, dtype, copy=copy)
+        require(copy is not False, "memory on a device can be read only by copying")
+        return np.asarray(slot.read(), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
         return self._lent().__dlpack__(**options)

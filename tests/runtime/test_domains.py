@@ -324,3 +324,24 @@ async def test_cancelling_a_transfer_waits_for_it(compile_on_both, gpu):
     with pytest.raises(CancelledError):
         await execution
     assert not target.initialized
+
+
+async def test_a_temporary_that_dies_with_its_device_fails_one_run_only(compile_on_both, gpu):
+    def die(*_):
+        raise Error("it died", ResultCode.DEAD_OBJECT)
+
+    net = compile_on_both(model_of(lambda b, x: b.add(b.abs(b.mul(own := b.add(x, 1), -1)), own)))
+    allocate = gpu.allocate
+
+    def doomed(type_):
+        (buffer := allocate(type_)).read = die
+        return buffer
+
+    gpu.allocate = doomed
+    for step in gpu.steps:
+        if len(step.graph.operations) == 1:
+            step.execute = die
+    with pytest.raises(Error, match="it died"):
+        await net.run(X)
+    result = await net.run(X)
+    assert (result[0].tolist(), bool(result.fallbacks)) == ([4, 6, 8], True)
