@@ -88,7 +88,7 @@ def compile_in_c(library: Library, graph: Graph) -> ctypes.c_void_p:
 
 
 def ways_in_c(library: Library, graph: Graph, image: Array, scores: Array) -> list[Callable[[], object]]:
-    """With a new execution each time, as PyTorch has it, and with a reusable one."""
+    """With a new execution each time, and with a reusable one."""
     compilation, source, target = compile_in_c(library, graph), region(image), region(scores)
 
     def prepare() -> ctypes.c_void_p:

@@ -1,7 +1,11 @@
 """The inputs and outputs of an execution, each checked as it is set."""
 
+from functools import lru_cache
+
+import numpy as np
+
 from nnsched.core.errors import BadDataError, BadStateError, require
-from nnsched.graph.types import Array, TensorType
+from nnsched.graph.types import Array, Shape, TensorType, is_known
 from nnsched.model.nnapi import Operand
 from nnsched.ndk.compilation import Compilation, Side
 from nnsched.ndk.memory import Memory
@@ -10,66 +14,77 @@ from nnsched.ndk.pointers import bytes_at
 from nnsched.runtime import domains
 from nnsched.runtime.regions import Region
 
+_WORTH_COPYING = 2**18
+"""Bytes. Copying an output up to this size is quicker than arranging for a device to write it in place."""
+
+_Store = Array | domains.Memory
+
 
 class Arguments:
     """Those of one side."""
 
     def __init__(self, compilation: Compilation, side: Side) -> None:
         self._compilation, self._side, self._declared = compilation, side, compilation.declared[side]
-        self.given: dict[int, Region | None] = {}
+        self.given: dict[int, tuple[_Store, Shape] | None] = {}
+        self._arrays: dict[int, Array] = {}
         self.padded = False
-        self.all_sized = True
 
     def set_buffer(self, index: int, stated: Operand | None, buffer: int, length: int) -> None:
-        type_ = self._type(index, stated, omitted=not buffer)
-        self._require_unset(index)
-        if buffer:
-            require(length, "the length is zero, but the buffer is not null")
-            self._set(index, type_, bytes_at(buffer, length))
-        else:
-            self.given[index] = None
+        type_, size = self._type(index, stated, omitted=not buffer)
+        if not buffer:
+            self._set(index, None, None)
+            return
+        self._set(index, (data := bytes_at(buffer, length), type_.shape), size)
+        if length == size and (self._side == "input" or size <= _WORTH_COPYING):
+            self._arrays[index] = np.ndarray(type_.extents, type_.dtype, data)
 
-    def set_memory(
-        self, index: int, stated: Operand | None, source: Memory, offset: int, length: int
-    ) -> None:
-        type_ = self._type(index, stated, omitted=False)
-        store = source.argument(self._compilation.port(self._side, index), type_.shape, offset, length)
-        self._require_unset(index)
-        self._set(index, type_, store)
+    def set_memory(self, index: int, stated: Operand | None, memory: Memory, *region: int) -> None:
+        type_, size = self._type(index, stated, omitted=False)
+        store = memory.argument(self._compilation.port(self._side, index), type_.shape, *region)
+        self._set(index, (store, type_.shape), size)
 
-    def in_order(self) -> list[Region | None]:
+    def regions(self) -> list[Region | None]:
         for index in range(len(self._declared)):
-            if index not in self.given:
-                raise BadDataError(f"{self._side} {index} has not been set")
-        return [self.given[index] for index in range(len(self._declared))]
+            require(index in self.given, f"{self._side} {index} has not been set")
+        return [each and Region(*each) for _, each in sorted(self.given.items())]
 
-    def _type(self, index: int, stated: Operand | None, *, omitted: bool) -> TensorType:
-        """Of what is stated only the dimensions count: PyTorch states a scale that is not the model's."""
+    def arrays(self) -> list[Array] | None:
+        """If all are plain buffers that hold just their tensors."""
+        count = len(self._declared)
+        return [self._arrays[index] for index in range(count)] if len(self._arrays) == count else None
+
+    def have_whole_shapes(self) -> bool:
+        return all(is_known(each[1]) for each in self.given.values() if each)
+
+    def _type(self, index: int, stated: Operand | None, *, omitted: bool) -> tuple[TensorType, int | None]:
         if not 0 <= index < len(self._declared):
             raise BadDataError(f"there is no {self._side} {index}")
-        type_ = self._declared[index]
-        if stated is not None:
-            check_operand(stated)
-            shape, known = tuple(extent or None for extent in stated.dimensions), type_.shape
-            kept = known is None or (
-                len(shape) == len(known) and all(n in (None, m) for n, m in zip(known, shape, strict=True))
-            )
-            require(kept, f"{self._side} {index} is {type_}, not of dimensions {list(stated.dimensions)}")
-            type_ = type_.with_shape(shape or known)
-        if self._side == "input" and not omitted and not type_.is_static:
+        type_, size = _completed(self._declared[index], stated)
+        if size is None and self._side == "input" and not omitted:
             raise BadDataError(f"input {index} is {type_}, so it needs a type that has all its dimensions")
-        return type_
+        return type_, size
 
-    def _require_unset(self, index: int) -> None:
+    def _set(self, index: int, argument: tuple[_Store, Shape] | None, size: int | None) -> None:
         if index in self.given:
             raise BadStateError(f"{self._side} {index} has already been set")
+        if argument and isinstance(data := argument[0], np.ndarray) and (length := len(data)) != size:
+            require(length, f"{self._side} {index} has a length of zero")
+            if size is not None and (length < size or not self.padded):
+                hint = "; enable padding first" if length > size else ""
+                raise BadDataError(f"{self._side} {index} takes {size} bytes, not {length}{hint}")
+        self.given[index] = argument
 
-    def _set(self, index: int, type_: TensorType, store: Array | domains.Memory) -> None:
-        sized = type_.is_static
-        if sized and not isinstance(store, domains.Memory):
-            spare = len(store) - type_.nbytes
-            if spare < 0 or (spare and not self.padded):
-                hint = "; enable padding first" if spare > 0 else ""
-                raise BadDataError(f"{self._side} {index} takes {type_.nbytes} bytes, not {len(store)}{hint}")
-        self.given[index] = Region(store, type_.shape)
-        self.all_sized &= sized
+
+@lru_cache(1024)
+def _completed(declared: TensorType, stated: Operand | None) -> tuple[TensorType, int | None]:
+    """And its size, if known. Only the dimensions are taken: PyTorch states other scales than the model's."""
+    type_ = declared
+    if stated is not None:
+        check_operand(stated)
+        shape, known = tuple(extent or None for extent in stated.dimensions), declared.shape
+        kept = known is None or (
+            len(shape) == len(known) and all(n in (None, m) for n, m in zip(known, shape, strict=True))
+        )
+        require(kept, f"the operand is {declared}, so it cannot have dimensions {list(stated.dimensions)}")
+        type_ = declared.with_shape(shape or known)
+    return type_, type_.nbytes if type_.is_static else None

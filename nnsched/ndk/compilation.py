@@ -16,7 +16,7 @@ from nnsched.ndk.codes import TOKEN_BYTES
 from nnsched.ndk.handles import Handled
 from nnsched.ndk.model import Model
 from nnsched.runtime.net import Net
-from nnsched.runtime.options import member
+from nnsched.runtime.options import RunOptions, member
 from nnsched.runtime.tensors import TensorInfo
 
 Side = Literal["input", "output"]
@@ -32,7 +32,9 @@ class Compilation(Handled):
             "output": [tensor_type(model.operands[index]) for index in model.outputs],
         }
         """Arguments are held against these. The net may know more of an output's shape than was declared."""
-        self.priority, self._preference = Priority.MEDIUM, ExecutionPreference.FAST_SINGLE_ANSWER
+        self.options: RunOptions = {}
+        """Those that its executions start with."""
+        self._preference = ExecutionPreference.FAST_SINGLE_ANSWER
         self._timeout: float | None = None
         self._cache: Path | None = None
         self._net: Net | None = None
@@ -43,7 +45,7 @@ class Compilation(Handled):
 
     def set_priority(self, priority: int) -> None:
         self._require_unfinished()
-        self.priority = member(Priority, priority)
+        self.options["priority"] = member(Priority, priority)
 
     def set_timeout(self, nanoseconds: int) -> None:
         self._require_unfinished()

@@ -31,7 +31,7 @@ class Execution(Handled):
     def __init__(self, compilation: Compilation) -> None:
         self._compilation, self._net = compilation, compilation.net
         self._inputs, self._outputs = Arguments(compilation, "input"), Arguments(compilation, "output")
-        self._options: RunOptions = {"priority": compilation.priority}
+        self._options: RunOptions = compilation.options.copy()
         self._lock, self._reusable, self._launched = threading.RLock(), False, False
         self._binding: Binding | None = None
         self._started: tuple[execution.Execution, Event] | None = None
@@ -89,10 +89,25 @@ class Execution(Handled):
     def compute(self, burst: Burst | None = None) -> None:
         self._launch()
         try:
-            self._outcome = self._bound().run_sync(burst=burst.stream if burst else None, **self._options)
+            result = None if burst else self._run_plainly()
+            if result is None:
+                result = self._bound().run_sync(burst=burst.stream if burst else None, **self._options)
+            self._outcome = result
         except BaseException as failure:
             self._outcome = as_error(failure)
             raise
+
+    def _run_plainly(self) -> Result | None:
+        """A binding pays only if it is used again. None leaves the work, or the complaint, to one."""
+        inputs, outputs = self._inputs.arrays(), self._outputs.arrays()
+        if self._reusable or inputs is None or outputs is None:
+            return None
+        result = self._net.run_sync(*inputs, **self._options)
+        for target, computed in zip(outputs, result, strict=True):
+            if target.shape != computed.shape:
+                return None
+            target[...] = computed
+        return result
 
     def compute_in_burst(self, burst: Burst) -> None:
         require(burst.compilation is self._compilation, "the burst is of another compilation")
@@ -111,7 +126,7 @@ class Execution(Handled):
         if nanoseconds:
             options["fenced_timeout"] = self._compilation.timeout_of(nanoseconds)
         self._require_launchable()
-        require(self._outputs.all_sized, "with dependencies, every output needs all its dimensions")
+        require(self._outputs.have_whole_shapes(), "with dependencies, every output needs all its dimensions")
         for error in filter(None, (each.fence.error for each in dependencies)):
             raise Error(f"a dependency has failed: {error}")
         exported = all(
@@ -188,7 +203,5 @@ class Execution(Handled):
             self._launched, self._outcome = True, None
 
     def _bound(self) -> Binding:
-        self._binding = self._binding or self._net.bind(
-            *self._inputs.in_order(), out=self._outputs.in_order()
-        )
+        self._binding = self._binding or self._net.bind(*self._inputs.regions(), out=self._outputs.regions())
         return self._binding

@@ -46,7 +46,6 @@ class Memory(Handled):
 
     def argument(self, role: TensorInfo, shape: Shape, offset: int, length: int) -> Array | domains.Memory:
         if isinstance(self.store, SharedMemory):
-            require(length, "the length is zero")
             return self.store.view(offset, length)
         require(not offset and not length, "memory from a descriptor takes an offset and a length of zero")
         self.store.require_role(role, shape)

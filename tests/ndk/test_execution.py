@@ -25,14 +25,15 @@ from tests.ndk.models import X, compiled, connect, endless, model_with, ready, s
 pytestmark = pytest.mark.usefixtures("drivers")
 
 each_side = pytest.mark.parametrize("side", ["Input", "Output"])
-ROOM = np.zeros(64, np.uint8)
+ROOM, OTHER_ROOM = np.zeros((2, 64), np.uint8)
 
 
 @pytest.fixture(params=["buffer", "memory"])
 def set_argument(request):
     def from_either(execution, side, index, type_, length):
         if request.param == "buffer":
-            return call(f"Execution_set{side}", execution, index, type_, ROOM, length)
+            room = ROOM if side == "Input" else OTHER_ROOM
+            return call(f"Execution_set{side}", execution, index, type_, room, length)
         return call(f"Execution_set{side}FromMemory", execution, index, type_, shared(ROOM)[0], 0, length)
 
     return from_either
@@ -67,6 +68,7 @@ def test_only_an_output_may_have_an_incomplete_shape(set_argument):
     assert [
         set_argument(execution, "Input", 0, each, 16) for each in (None, operand(0, 2), operand(2, 2))
     ] == [D, D, OK]
+    assert set_argument(execution, "Output", 0, None, 0) == D
     assert set_argument(execution, "Output", 0, None, 64) == OK
     do("Execution_compute", execution)
     assert output_shape(execution) == (2, 2)
@@ -90,6 +92,17 @@ def test_arguments_are_borrowed_at_any_address_and_nothing_beside_them_is_writte
     room[1:17] = X.view(np.uint8)
     do("Execution_compute", execution)
     assert room.tobytes() == b"\7" + X.tobytes() + b"\7\7" + (-X).tobytes() + b"\7" * 5
+
+
+@pytest.mark.parametrize("reusable", [False, True])
+@pytest.mark.parametrize(("shape", "code"), [((2, 2), OK), ((4, 1), SHORT)])
+def test_a_result_must_have_the_shape_that_was_declared(reusable, shape, code):
+    model = model_with(operand(4), operand(2, type="TENSOR_INT32"), operand(2, 2))
+    compilation = compiled(connect(model, [("RESHAPE", [0, 1], [2])], [0, 1], [2]))
+    execution, result = ready(compilation, ("setReusable", reusable))
+    do("Execution_setInput", execution, 1, None, wanted := np.array(shape, np.int32), wanted.nbytes)
+    assert call("Execution_compute", execution) == code
+    assert result.any() == (code == OK)
 
 
 def test_null_omits_an_argument():
