@@ -1,11 +1,16 @@
 """nnsched devices"""
 
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
 from nnsched.cli import options, terminal
-from nnsched.devices import Device, Kind, SimulatedDevice
+from nnsched.core.errors import Error
+from nnsched.devices import Device, Kind, SimulatedDevice, device_named
+from nnsched.devices.cuda import CudaDevice
+from nnsched.devices.names import device_names
+from nnsched.kernels.cuda.assembler import PREFERENCE
 from nnsched.memory.preference import device_preference
 
 
@@ -13,18 +18,29 @@ def devices(
     names: Annotated[list[str] | None, typer.Argument(help=options.DEVICE_HELP)] = None,
 ) -> None:
     """List the devices that can be chosen, or describe those named."""
-    from nnsched.devices.profile import stock_profiles  # pydantic is slow to import.
-
-    listed = [options.device_from(name) for name in names or ["cpu", "reference", *stock_profiles()]]
+    listed = list(map(device_named, names)) if names else list(_available())
     terminal.table(["device", "type", "level", "prefers", "time", "power", "launch"], map(_row, listed))
     terminal.say()
+    for device in listed if names else ():
+        capabilities = ", ".join(str(each.name).lower() for each in device.capabilities) or "none"
+        terminal.say(f"{device.name}, version {device.version}, has these capabilities: {capabilities}.")
     terminal.say("Time and power are what a device claims for float32, relative to the CPU.")
     if any(map(options.is_simulated, listed)):
         terminal.say("The figures of simulated devices are illustrations, not measurements.")
 
 
+def _available() -> Iterator[Device]:
+    for name in device_names():
+        try:
+            yield device_named(name)
+        except Error as error:
+            terminal.note(f"note: {error}")
+
+
 def _row(device: Device) -> list[object]:
     reported = device.profile.preference if isinstance(device, SimulatedDevice) else None
+    if isinstance(device, CudaDevice):
+        reported = PREFERENCE
     preference, claim = (
         device_preference(device.feature_level, reported),
         device.costs.by_kind.get(Kind.FLOAT32),
@@ -34,6 +50,6 @@ def _row(device: Device) -> list[object]:
         device.type.name.lower(),
         int(device.feature_level),
         (preference.alignment, preference.padding),
-        *((f"{claim.time:g}", f"{claim.power:g}") if claim else ("", "")),
+        *((f"{claim.time:.3g}", f"{claim.power:g}") if claim else ("", "")),
         terminal.duration(device.costs.launch_seconds),
     ]

@@ -9,6 +9,7 @@ import os
 from functools import cache
 
 from llvmlite import binding, ir
+from numba import cuda
 
 from nnsched.kernels.cuda.kernel import emit
 from nnsched.kernels.simd import target
@@ -171,8 +172,6 @@ def _compiled(kernel):
 
 
 def _simulate(advance, start, arguments, blocks, threads):
-    from numba import cuda
-
     def each_thread():
         thread, block = cuda.threadIdx.x, cuda.blockIdx.x
         machine.STATES[thread] = NEW

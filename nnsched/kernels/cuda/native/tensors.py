@@ -64,6 +64,8 @@ def encoded(tensor: Any, storage: str, value: Value) -> Value:
     if storage.startswith("float"):
         value = clamp(value.to(F32), tensor.low, tensor.high)
         return to_half(value) if storage == "float16" else value
+    if value.is_float and element_of(storage).width < 32:  # Converting at once would take the type as signed.
+        value = value.to(I32)
     return value.to(element_of(storage))
 
 
