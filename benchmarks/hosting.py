@@ -14,7 +14,7 @@ from benchmarks.timing import interleaved, models_folder, random_inputs, ratio
 from nnsched.devices import CpuDevice, ProcessDevice, RayDevice
 from tests.local_ray import local_ray
 
-REPLICAS, CLIENTS, TURN_SECONDS = 2, 8, 1.5
+REPLICAS, CLIENTS, TURN_SECONDS = 2, 32, 2.0
 MODELS = "mobilenet_v2_f32", "mobilenet_v2_uint8"
 
 

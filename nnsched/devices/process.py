@@ -105,7 +105,7 @@ class _ProcessLink(Link):
         answer.pooled, self._lent[answer.number] = arrays[count:], pool
         message = "run", answer.number, terms, pool.number, places[:count], places[count:]
         self._channel.send(message, descriptors + fence)
-        return gate and copy_in
+        return copy_in if gate else None
 
     def tell(self, method: str, *arguments: int) -> None:
         self._channel.send((method, *arguments))

@@ -4,7 +4,7 @@ import os
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -14,12 +14,16 @@ import numpy as np
 
 from nnsched.core.errors import BadDataError, Error, ResultCode, as_error, require
 from nnsched.core.fence import Fence
+from nnsched.devices.hosting.convoys import Convoys, Lane, Order
 from nnsched.devices.hosting.device import HostedDevice, Source
 from nnsched.devices.hosting.link import CLOSING_SECONDS, Answer, Link
 from nnsched.devices.hosting.messages import Terms, failure_from
 from nnsched.devices.interface import Request
 from nnsched.graph.types import Array
 from nnsched.memory.preference import MemoryPreference
+
+_DEFAULT_OPTIONS = {"scheduling_strategy": "SPREAD", "enable_task_events": False}
+"""Recording each call for Ray's dashboard would add much to its cost."""
 
 
 class RayDevice(HostedDevice):
@@ -43,7 +47,7 @@ class RayDevice(HostedDevice):
         ray = _joined()
         from nnsched.devices.hosting.actor import DriverActor
 
-        wanted = {"num_cpus": threads or 1, "scheduling_strategy": "SPREAD", **(actor_options or {})}
+        wanted = {**_DEFAULT_OPTIONS, "num_cpus": threads or 1, **(actor_options or {})}
         try:  # An actor that Ray restarted would have no steps, so a lost one is replaced instead.
             actor_class = ray.remote(DriverActor).options(**wanted, max_restarts=0)
         except (TypeError, ValueError) as failure:
@@ -91,9 +95,12 @@ class _Weights:
 class _RayLink(Link):
     """One thread makes all calls to Ray, since they can block, and takes the answers off Ray's own."""
 
+    _actor: Any = None
+
     def __init__(self, ray: Any, actor_class: Any, weights: _Weights) -> None:
         super().__init__()
         self._ray, self._weights, self._owner = ray, weights, os.getpid()
+        self._convoys = Convoys()
         self._chores = queue.SimpleQueue[Callable[[], object] | None]()
         self._keeper = threading.Thread(
             target=self._keep, args=[actor_class], name="nnsched host", daemon=True
@@ -101,7 +108,7 @@ class _RayLink(Link):
         self._keeper.start()
 
     def _keep(self, actor_class: Any) -> None:
-        reason, self._actor = "was ended", None
+        reason = "was ended"
         try:
             self._require_cluster()
             self._actor = actor_class.remote()
@@ -125,31 +132,48 @@ class _RayLink(Link):
         if not self.lost.done():
             self._chores.put(partial(chore, *arguments))
 
-    def _ask(self, answer: Answer, method: str, *arguments: object) -> None:
+    def _ask(self, numbers: Sequence[int], lane: Lane | None, method: str, *arguments: object) -> None:
         reply = getattr(self._actor, method).remote(*arguments).future()
-        reply.add_done_callback(partial(self._post, self._take, answer.number))
+        reply.add_done_callback(partial(self._post, self._take, numbers, lane))
 
-    def _take(self, number: int, reply: "Future[Any]") -> None:
-        if isinstance(failure := reply.exception(), self._ray.exceptions.RayTaskError):
-            self.answered(number, failure_from(as_error(failure)), None)
-        else:
-            self.answered(number, *reply.result())
+    def _take(self, numbers: Sequence[int], lane: Lane | None, reply: "Future[Any]") -> None:
+        failure = reply.exception()
+        raised = isinstance(failure, self._ray.exceptions.RayTaskError)
+        answers = (
+            [(failure_from(as_error(failure)), None)] * len(numbers) if failure and raised else reply.result()
+        )
+        for number, answer in zip(numbers, answers, strict=True):
+            self.answered(number, *answer)
+        if lane:
+            seconds = None if answers[0][0] else answers[0][1][0]
+            self._dispatch(self._convoys.returned(lane, len(numbers), seconds))
+
+    def _dispatch(self, convoys: Iterable[list[Order]]) -> None:
+        for orders in convoys:
+            self._ask([each.number for each in orders], orders[0].terms[:2], "run", orders)
 
     def send_call(self, answer: Answer, data: bytes, arrays: Sequence[Array]) -> None:
         self._require_cluster()
-        self._post(self._ask, answer, "call", answer.method, data, list(map(self._weights.store, arrays)))
+        stored = list(map(self._weights.store, arrays))
+        self._post(self._ask, [answer.number], None, "call", answer.method, data, stored)
 
     def send_run(
         self, answer: Answer, terms: Terms, request: Request, preference: MemoryPreference, gate: Fence | None
     ) -> None:
         inputs = [None if slot.array is None else np.array(slot.array) for slot in request.inputs]
-        forms = [
-            None if (each := slot.array) is None else (each.shape, each.dtype.str) for slot in request.outputs
-        ]
-        self._post(self._ask, answer, "run", answer.number, terms, inputs, forms)
+        arrays = (slot.array for slot in request.outputs)
+        outputs = [None if each is None else (each.shape, each.dtype.str) for each in arrays]
+        order = Order(answer.number, terms, inputs, outputs)
+        self._post(lambda: self._dispatch(self._convoys.add(order)))
 
     def tell(self, method: str, *arguments: int) -> None:
-        self._post(lambda: self._actor.tell.remote(method, *arguments))
+        self._post(self._tell, method, *arguments)
+
+    def _tell(self, method: str, *arguments: int) -> None:
+        self._dispatch(self._convoys.flush())  # It may concern a run that has not left.
+        if method == "release":
+            self._convoys.forget(*arguments)
+        self._actor.tell.remote(method, *arguments)
 
     def kill(self) -> None:
         self._chores.put(None)
@@ -157,7 +181,7 @@ class _RayLink(Link):
     def close(self) -> None:
         if os.getpid() == self._owner:
             if self.expect(answer := Answer("close")):
-                self._post(self._ask, answer, "close")
+                self._post(self._ask, [answer.number], None, "close")
                 with suppress(Error):
                     answer.wait_sync(CLOSING_SECONDS)
             self.kill()

@@ -2,48 +2,49 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from nnsched.devices.hosting.convoys import Order
 from nnsched.devices.hosting.driver import Driver
-from nnsched.devices.hosting.messages import Failure, Terms
+from nnsched.devices.hosting.messages import Failure, Outcome
 from nnsched.devices.interface import Slot
-from nnsched.graph.types import Array, Extents
+
+Answer = tuple[Failure | None, Any]
 
 
 class DriverActor:
     def __init__(self) -> None:
         self._driver = Driver()
 
-    async def call(self, method: str, data: bytes, stored: Sequence[Any]) -> tuple[Failure | None, Any]:
+    async def call(self, method: str, data: bytes, stored: Sequence[Any]) -> list[Answer]:
         arrays = await asyncio.gather(*stored)
-        return await asyncio.to_thread(self._driver.call, method, data, arrays)
+        return [await asyncio.to_thread(self._driver.call, method, data, arrays)]
 
-    async def run(
-        self,
-        number: int,
-        terms: Terms,
-        inputs: Sequence[Array | None],
-        forms: Sequence[tuple[Extents, str] | None],
-    ) -> tuple[Failure | None, Any]:
-        loop = asyncio.get_running_loop()
-        replied: asyncio.Future[tuple[Failure | None, Any]] = loop.create_future()
+    async def run(self, orders: Sequence[Order]) -> list[Answer]:
+        loop, answers = asyncio.get_running_loop(), dict[int, Answer]()
+        finished = asyncio.Event()
 
-        def reply(*answer: Any) -> None:
-            loop.call_soon_threadsafe(replied.set_result, answer)
+        def reply(number: int, outputs: Sequence[Slot], failure: Failure | None, outcome: Outcome) -> None:
+            answers[number] = failure, (*outcome[:2], [] if failure else [slot.array for slot in outputs])
+            if len(answers) == len(orders):
+                loop.call_soon_threadsafe(finished.set)
 
-        given = [Slot(None if each is None else np.require(each, requirements="CA")) for each in inputs]
-        outputs = [Slot(None if form is None else np.empty(*form)) for form in forms]
-        self._driver.run(number, terms, given, outputs, (), reply)
-        failure, outcome = await replied
-        return failure, outcome if failure else (*outcome[:-1], [slot.array for slot in outputs])
+        for number, terms, arrays, forms in orders:
+            inputs = [Slot(None if each is None else np.require(each, requirements="A")) for each in arrays]
+            outputs = [Slot(None if form is None else np.empty(*form)) for form in forms]
+            self._driver.run(number, terms, inputs, outputs, (), partial(reply, number, outputs))
+        await finished.wait()
+        return [answers[order.number] for order in orders]
 
     async def tell(self, method: str, *arguments: int) -> None:
         getattr(self._driver, method)(*arguments)
 
-    async def close(self) -> tuple[None, None]:
-        return None, await asyncio.to_thread(self._driver.close)
+    async def close(self) -> list[Answer]:
+        await asyncio.to_thread(self._driver.close)
+        return [(None, None)]
 
     async def live(self) -> None:
         """Never returns, so Ray fails the call as soon as the actor is lost, even if that is idle."""

@@ -129,7 +129,7 @@ class Driver:
         if error is None and any(each is None for each in arrays):
             error = Error("it reported success without filling its outputs")
         others = [None if error or a is b else a for a, b in zip(arrays, pooled, strict=True)]
-        reply(error and failure_from(error), (seconds, request.hardware_seconds, others))
+        reply(failure_from(error) if error else None, (seconds, request.hardware_seconds, others))
         self._leave(held)
 
     def stop(self, number: int) -> None:

@@ -30,7 +30,7 @@ class Answer(Fence):
     value: Any = None
     stopped: float | None = None
     """When the driver was told to stop."""
-    pooled: Sequence[Array | None] = ()
+    pooled: Sequence[Any] = ()
     """A run's outputs in shared memory. They last as long as the callbacks that were added before sending."""
 
     def __init__(self, method: str) -> None:
