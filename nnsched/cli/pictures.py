@@ -63,11 +63,13 @@ def _open(path: Path) -> "Image":
 
     try:
         with Image.open(path) as file:
-            picture = ImageOps.exif_transpose(file)
+            picture, container = ImageOps.exif_transpose(file), file.format
     except UnidentifiedImageError:
         raise BadDataError("it is not a picture, a .npy file or a .npz file") from None
-    if picture.mode.startswith("I;16"):  # Converting these would clip them rather than scale them.
+    # Converting deep grey would clip it rather than scale it. Pillow gives some 16-bit files 32 bits.
+    if picture.mode.startswith("I;16") or (picture.mode == "I" and container in ("PNG", "PPM")):
         picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    require(picture.mode not in ("I", "F"), "its 32-bit pixels have no fixed range; give them as a .npy file")
     return picture.convert("RGBA")
 
 

@@ -8,15 +8,14 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-
-import numpy as np
+from functools import partial
 
 from nnsched.core.fence import Fence
 from nnsched.devices.hosting.channel import Channel
 from nnsched.devices.hosting.device import HostedDevice, Source
 from nnsched.devices.hosting.link import CLOSING_SECONDS, Answer, Link
 from nnsched.devices.hosting.messages import Failure, Terms
-from nnsched.devices.hosting.shelf import Pool, Shelf, lay_out
+from nnsched.devices.hosting.shelf import Pool, Shelf
 from nnsched.devices.interface import Request
 from nnsched.graph.types import Array
 from nnsched.memory.preference import MemoryPreference
@@ -49,7 +48,7 @@ class _ProcessLink(Link):
         super().__init__()
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._channel, self._owner = Channel(ours), os.getpid()
-        self._shelf = Shelf(lambda number: self.tell("forget", number))
+        self._shelf = Shelf(self._channel.send)
         self._lent: dict[int, Pool] = {}
         self._keeper = threading.Thread(target=self._keep, args=[theirs], name="nnsched host", daemon=True)
         self._keeper.start()
@@ -89,23 +88,12 @@ class _ProcessLink(Link):
     def send_run(
         self, answer: Answer, terms: Terms, request: Request, preference: MemoryPreference, gate: Fence | None
     ) -> Callable[[], None] | None:
-        size, places = lay_out([*request.inputs, *request.outputs], preference)
-        fence = [gate.to_fd()] if gate else []
-        pool, descriptors = self._shelf.take(size)
-        arrays = [at and np.ndarray(at[0], at[1], pool.bytes, at[2]) for at in places]
-        count = len(request.inputs)
-
-        def copy_in() -> None:
-            for slot, array in zip(request.inputs, arrays, strict=False):
-                if array is not None:
-                    array[...] = slot.array
-
+        pool, count = self._shelf.take([*request.inputs, *request.outputs], preference), len(request.inputs)
+        answer.pooled, self._lent[answer.number] = pool.arrays[count:], pool
         if gate is None:
-            copy_in()
-        answer.pooled, self._lent[answer.number] = arrays[count:], pool
-        message = "run", answer.number, terms, pool.number, places[:count], places[count:]
-        self._channel.send(message, descriptors + fence)
-        return copy_in if gate else None
+            _copy_in(request, pool)
+        self._channel.send(("run", answer.number, terms, pool.number, count), [gate.to_fd()] if gate else ())
+        return partial(_copy_in, request, pool) if gate else None
 
     def tell(self, method: str, *arguments: int) -> None:
         self._channel.send((method, *arguments))
@@ -120,6 +108,12 @@ class _ProcessLink(Link):
             self._keeper.join(CLOSING_SECONDS)
             self.kill()
             self._keeper.join()
+
+
+def _copy_in(request: Request, pool: Pool) -> None:
+    for slot, array in zip(request.inputs, pool.arrays, strict=False):
+        if array is not None:
+            array[...] = slot.array
 
 
 def _spawn(descriptor: int) -> "subprocess.Popen[bytes]":

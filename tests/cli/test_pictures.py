@@ -14,10 +14,13 @@ GREY = COLOUR[..., 0]
 
 @pytest.fixture
 def read(tmp_path):
-    def read(pixels, shape, kind=Kind.UINT8, scale=0.0, mean=None, std=None, **saving):
-        Image.fromarray(pixels).save(tmp_path / "picture.png", **saving)
+    def read(
+        pixels, shape, kind=Kind.UINT8, scale=0.0, mean=None, std=None, *, mode=None, suffix="png", **saving
+    ):
+        path, picture = tmp_path / f"picture.{suffix}", Image.fromarray(pixels)
+        (picture.convert(mode, palette=Image.Palette.ADAPTIVE) if mode else picture).save(path, **saving)
         info = TensorInfo("x", TensorType(kind, shape, scale), MINIMUM)
-        return read_picture(tmp_path / "picture.png", info, normalization_from(mean, std)).tolist()
+        return read_picture(path, info, normalization_from(mean, std)).tolist()
 
     return read
 
@@ -35,6 +38,21 @@ def test_layouts(read):
 def test_grey_pictures_of_8_and_16_bits(read):
     expected = np.stack([GREY] * 3, axis=-1).tolist()
     assert read(GREY, (2, 5, 3)) == read(GREY.astype(np.uint16) * 257, (2, 5, 3)) == expected
+    for suffix in ("pgm", "tiff"):
+        assert read(GREY.astype(np.uint16) * 257, (2, 5, 3), suffix=suffix) == expected
+    for dtype in (np.int32, np.float32):
+        with pytest.raises(BadDataError, match="no fixed range"):
+            read(GREY.astype(dtype), (2, 5, 3), suffix="tiff")
+
+
+def test_palettes_inks_and_grey_with_alpha(read):
+    assert (
+        read(COLOUR, (2, 5, 3), mode="P")
+        == read(COLOUR, (2, 5, 3), mode="CMYK", suffix="tiff")
+        == COLOUR.tolist()
+    )
+    assert read(np.array([[[10, 255], [10, 0]]], np.uint8), (1, 1, 2, 1)) == [[[[10], [255]]]]
+    assert read(GREY[:, :1], (1, 2, 1, 1), transparency=0) == [[[[255]], [[120]]]]
 
 
 def test_transparent_pixels_are_white_unless_the_model_takes_alpha(read):
@@ -43,10 +61,11 @@ def test_transparent_pixels_are_white_unless_the_model_takes_alpha(read):
     assert read(pixels, (1, 1, 2, 4)) == [pixels.tolist()]
 
 
-def test_a_picture_is_turned_upright(read):
+@pytest.mark.parametrize("suffix", ["png", "tiff", "webp"])
+def test_a_picture_is_turned_upright(read, suffix):
     exif = Image.Exif()
     exif[0x0112] = 6  # The camera was on its side.
-    assert read(np.rot90(COLOUR), (2, 5, 3), exif=exif) == COLOUR.tolist()
+    assert read(np.rot90(COLOUR), (2, 5, 3), suffix=suffix, exif=exif, lossless=True) == COLOUR.tolist()
 
 
 def test_normalisation_and_quantisation(read):

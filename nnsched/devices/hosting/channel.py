@@ -17,8 +17,11 @@ from nnsched.graph.types import Array
 from nnsched.memory.pools import ConstantPoolBuilder
 
 _PACKET_BYTES = 1 << 14
-_MOST_DESCRIPTORS = 3
+_ROOM_FOR_DESCRIPTORS = socket.CMSG_SPACE(3 * 4)
 _BULK = b"bulk"
+# As plain numbers, since arithmetic on flags runs in Python.
+_BLOCKING, _AT_ONCE = int(socket.MSG_NOSIGNAL), int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+_CLOSE_ON_EXEC, _TRUNCATED = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC)
 
 _Packet = tuple[bytes, list[int]]
 
@@ -34,7 +37,8 @@ class Channel:
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         """Never blocks, and closes the descriptors. What the other end is too dead to get is dropped."""
-        owned, buffers = list(descriptors), list[pickle.PickleBuffer]()
+        owned = list(descriptors)
+        buffers: list[pickle.PickleBuffer] = []
         try:
             data = pickle.dumps(message, 5, buffer_callback=buffers.append)
             if buffers or len(data) > _PACKET_BYTES:
@@ -44,7 +48,7 @@ class Channel:
             _close_all(owned)
             raise
         with self._lock:
-            if self._overflow or not self._transmit((data, owned), socket.MSG_DONTWAIT):
+            if self._overflow or not self._transmit((data, owned), _AT_ONCE):
                 self._overflow.append((data, owned))
                 if len(self._overflow) == 1:
                     self._flusher = threading.Thread(target=self._flush, name="nnsched overflow", daemon=True)
@@ -54,7 +58,7 @@ class Channel:
         data, descriptors = packet
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))] if descriptors else []
         try:
-            self._socket.sendmsg([data], rights, flags | socket.MSG_NOSIGNAL)
+            self._socket.sendmsg([data], rights, flags)
         except BlockingIOError:
             return False
         except OSError:
@@ -64,7 +68,7 @@ class Channel:
 
     def _flush(self) -> None:
         while True:
-            self._transmit(self._overflow[0], 0)
+            self._transmit(self._overflow[0], _BLOCKING)
             with self._lock:
                 self._overflow.popleft()
                 if not self._overflow:
@@ -72,15 +76,16 @@ class Channel:
 
     def receive(self) -> tuple[Any, list[int]]:
         """The descriptors are the caller's to close. Raises `EOFError` once the other end has gone."""
-        room = socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS)
         try:
-            data, rights, flags, _ = self._socket.recvmsg(_PACKET_BYTES, room, socket.MSG_CMSG_CLOEXEC)
+            data, rights, flags, _ = self._socket.recvmsg(
+                _PACKET_BYTES, _ROOM_FOR_DESCRIPTORS, _CLOSE_ON_EXEC
+            )
         except ConnectionError:
             raise EOFError from None
         descriptors = array("i", rights[0][2]).tolist() if rights else []
         if not data:
             raise EOFError
-        if flags & socket.MSG_CTRUNC:
+        if flags & _TRUNCATED:
             _close_all(descriptors)
             raise OSError("too many files are open")
         if data != _BULK:

@@ -9,13 +9,12 @@ import threading
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
-
 from nnsched.core.errors import as_error
 from nnsched.core.fence import Fence
 from nnsched.devices.hosting.channel import Channel, mapped
 from nnsched.devices.hosting.driver import Driver
-from nnsched.devices.hosting.messages import Failure, Place, Terms, failure_from
+from nnsched.devices.hosting.messages import Failure, Terms, failure_from
+from nnsched.devices.hosting.shelf import Place, arrays_in
 from nnsched.devices.interface import Slot
 from nnsched.graph.types import Array
 
@@ -25,7 +24,7 @@ _PR_SET_PDEATHSIG = 1
 class _Server:
     def __init__(self, channel: Channel) -> None:
         self._channel, self._driver = channel, Driver()
-        self._pools: dict[int, Array] = {}
+        self._pools: dict[int, tuple[Array, list[tuple[Array | None, int]]]] = {}
 
     def serve(self) -> None:
         while True:
@@ -36,6 +35,8 @@ class _Server:
                 return
             if method == "run":
                 self._run(descriptors, *arguments)
+            elif method == "arrange":
+                self._arrange(descriptors, *arguments)
             elif method == "forget":
                 del self._pools[arguments[0]]
             elif method == "start":  # Some libraries can be imported only on the main thread.
@@ -49,28 +50,21 @@ class _Server:
     def _call(self, method: str, number: int, data: bytes, arrays: Sequence[Array]) -> None:
         self._reply(number, *self._driver.call(method, data, arrays))
 
-    def _run(
-        self,
-        descriptors: list[int],
-        number: int,
-        terms: Terms,
-        pool: int,
-        inputs: Sequence[Place | None],
-        outputs: Sequence[Place | None],
-    ) -> None:
-        """The descriptors are that of the pool, if it is new, and that of any fence to wait for."""
-        if pool not in self._pools:
-            self._pools[pool] = mapped(descriptors.pop(0))
-        wait_for = [Fence.from_fd(each) for each in descriptors]
+    def _arrange(self, descriptors: list[int], pool: int, places: Sequence[Place | None]) -> None:
+        """A new pool comes with its descriptor."""
+        memory = mapped(*descriptors) if descriptors else self._pools[pool][0]
+        paddings = (0 if at is None else at.padding for at in places)
+        self._pools[pool] = memory, list(zip(arrays_in(memory, places), paddings, strict=True))
+
+    def _run(self, descriptors: list[int], number: int, terms: Terms, pool: int, inputs: int) -> None:
+        """The descriptors are fences to wait for. The pool holds that many inputs, and then the outputs."""
+        wait_for, slots = [], [Slot(*each) for each in self._pools[pool][1]]
         for each in descriptors:
+            wait_for.append(Fence.from_fd(each))
             os.close(each)
-        memory = self._pools[pool]
-        slots = [
-            Slot() if at is None else Slot(np.ndarray(at[0], at[1], memory, at[2]), at[3])
-            for at in (*inputs, *outputs)
-        ]
-        count = len(inputs)
-        self._driver.run(number, terms, slots[:count], slots[count:], wait_for, partial(self._reply, number))
+        self._driver.run(
+            number, terms, slots[:inputs], slots[inputs:], wait_for, partial(self._reply, number)
+        )
 
     def _reply(self, number: int, failure: Failure | None, value: object) -> None:
         try:

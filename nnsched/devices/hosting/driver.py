@@ -31,6 +31,8 @@ from nnsched.graph.types import Array
 
 Reply = Callable[[Failure | None, Outcome], object]
 
+_PRIORITIES = {each.value: each for each in Priority}
+
 
 class _Echo(PreparedStep):
     def submit(self, request: Request, wait_for: Sequence[Fence]) -> Fence:
@@ -95,7 +97,9 @@ class Driver:
     ) -> None:
         step, priority, seconds, loop_timeout, timed = terms
         deadline = None if seconds is None else time.monotonic() + seconds
-        request = Request(inputs, outputs, Fence(), Priority(priority), deadline, loop_timeout, timed=timed)
+        request = Request(
+            inputs, outputs, Fence(), _PRIORITIES[priority], deadline, loop_timeout, timed=timed
+        )
         with self._lock:
             if held := self._steps.get(step):
                 held.users += 1
@@ -105,30 +109,27 @@ class Driver:
             return
         if number in self._stopped_early:
             self.stop(number)
-        finish, done = partial(self._finish, number, held, [slot.array for slot in outputs], reply), Fence()
-
-        def submit(_: object = None) -> None:
-            try:
-                held.step.submit(request, wait_for).add_callback(lambda fence: done.settle(fence.error))
-            except Exception as failure:
-                done.fail(failure)
-
+        finish = partial(self._finish, number, held, [slot.array for slot in outputs], reply)
+        if held.overlaps:
+            _submit(held.step, request, wait_for).add_callback(finish)
+            return
+        earlier, done = held.latest or all_of(()), Fence()
+        held.latest = done
         done.add_callback(finish)
-        earlier, held.latest = held.latest, None if held.overlaps else done
-        if earlier:
-            earlier.add_callback(submit)
-        else:
-            submit()
+        earlier.add_callback(
+            lambda _: _submit(held.step, request, wait_for).add_callback(lambda ran: done.settle(ran.error))
+        )
 
     def _finish(
         self, number: int, held: _Held, pooled: Sequence[Array | None], reply: Reply, done: Fence
     ) -> None:
         request = self._requests.pop(number)
         seconds = None if request.started is None else time.monotonic() - request.started
-        arrays, error = [slot.array for slot in request.outputs], done.error
-        if error is None and any(each is None for each in arrays):
-            error = Error("it reported success without filling its outputs")
-        others = [None if error or a is b else a for a, b in zip(arrays, pooled, strict=True)]
+        error, others = done.error, []
+        for slot, expected in zip(request.outputs, pooled, strict=True):
+            if slot.array is None:
+                error = error or Error("it reported success without filling its outputs")
+            others.append(None if error or slot.array is expected else slot.array)
         reply(failure_from(error) if error else None, (seconds, request.hardware_seconds, others))
         self._leave(held)
 
@@ -140,7 +141,7 @@ class Driver:
 
     def promote(self, number: int, priority: int) -> None:
         if request := self._requests.get(number):
-            request.promote(Priority(priority))
+            request.promote(_PRIORITIES[priority])
 
     def release(self, step: int) -> None:
         with self._lock:
@@ -163,3 +164,11 @@ class Driver:
         device, self._device = self._device, None
         if device:
             device.close()
+
+
+def _submit(step: PreparedStep, request: Request, wait_for: Sequence[Fence]) -> Fence:
+    try:
+        return step.submit(request, wait_for)
+    except Exception as failure:
+        (refused := Fence()).fail(failure)
+        return refused

@@ -190,10 +190,8 @@ class Fleet:
             link.tell("release", number)
 
     def abandon(self) -> None:
-        """Ends it all without waiting."""
-        self._closed.set()
-        for link in self._links:
-            link.kill()
+        """For the garbage collector, which may have interrupted any thread."""
+        _thread(self.close, "close")
 
     def close(self) -> None:
         with self._lock:

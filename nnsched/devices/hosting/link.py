@@ -5,10 +5,12 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Any
 
 from nnsched.core.errors import BadDataError, Error, ResultCode
 from nnsched.core.fence import Fence
+from nnsched.core.policy import Priority
 from nnsched.devices.hosting.messages import Failure, Terms, error_from, pack
 from nnsched.devices.interface import Request
 from nnsched.graph.types import Array
@@ -46,6 +48,8 @@ class Link(ABC):
     def __init__(self) -> None:
         self.lost = Fence()
         """Fails, with the reason, before the answers that were pending do."""
+        self.seats: dict[Priority | None, int] = dict.fromkeys((*Priority, None), 0)
+        """How many runs it holds, which the device's traffic counts under its own lock."""
         self._lock, self._numbers = threading.Lock(), itertools.count(1)
         self._pending: dict[int, Answer] = {}
         self._progress: dict[str, float] = {}
@@ -91,7 +95,7 @@ class Link(ABC):
                 answer.number = next(self._numbers)
                 self._pending[answer.number] = answer
                 return True
-        answer.settle(self.lost.error)
+        answer.settle(copy(self.lost.error))
         return False
 
     def withdraw(self, answer: Answer) -> None:
@@ -112,7 +116,7 @@ class Link(ABC):
         with self._lock:
             pending, self._pending = self._pending, {}
         for answer in pending.values():
-            answer.settle(self.lost.error)
+            answer.settle(copy(self.lost.error))  # Each caller adds its own subject to the message.
 
     def sweep(self, timeout: float) -> None:
         """Kills a driver that has finished nothing of some kind for that long, or is deaf to a stop."""
@@ -123,7 +127,7 @@ class Link(ABC):
             starting = answer.method == "start"
             limit = max(timeout, _LEAST_PATIENCE_TO_START) if starting else timeout
             if any(each and time.monotonic() - each > limit for each in (since, answer.stopped)):
-                self.kill()
                 fault = "did not start within" if starting else "hung for more than"
                 self.lose(f"{fault} {limit:g} s, and was killed")
+                self.kill()
                 return

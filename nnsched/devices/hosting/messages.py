@@ -14,7 +14,7 @@ from nnsched.devices.cache import CacheEntry
 from nnsched.devices.capabilities import Capability
 from nnsched.devices.interface import Costs, DeviceType
 from nnsched.graph.graph import Origin
-from nnsched.graph.types import Array, Extents
+from nnsched.graph.types import Array
 from nnsched.memory.preference import MemoryPreference
 
 ECHO = 0
@@ -24,8 +24,6 @@ Failure = tuple[str, str, int]
 """An error's class, message and code. The error itself may hold things that cannot travel."""
 Terms = tuple[int, int, float | None, float, bool]
 """A run's step, priority, seconds to its deadline (clocks differ), loop timeout, and whether it is timed."""
-Place = tuple[Extents, str, int, int]
-"""A tensor's shape and type, its offset in a pool, and the padding after it."""
 Outcome = tuple[float | None, float | None, Sequence[Array | None]]
 """Seconds since a run began and on the hardware, and the outputs that are not where they were expected."""
 

@@ -4,14 +4,13 @@ import itertools
 import math
 import mmap
 import os
-from collections import deque
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-from nnsched.devices.hosting.messages import Place
 from nnsched.devices.interface import Slot
 from nnsched.graph.types import Array, Extents
 from nnsched.memory.pools import MutablePoolBuilder
@@ -20,61 +19,81 @@ from nnsched.memory.shared import SharedMemory
 
 _IDLE_POOLS = 16
 
+_Form = tuple[Extents, np.dtype] | None
 
-@dataclass(frozen=True, slots=True)
+
+class Place(NamedTuple):
+    shape: Extents
+    dtype: str
+    offset: int
+    padding: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Pool:
     number: int
-    bytes: Array
+    memory: Array
+    purpose: tuple[Sequence[_Form], MemoryPreference]
+    arrays: Sequence[Array | None]
 
 
 class Shelf:
-    """Both sides keep a pool mapped between runs, so its descriptor travels once. It is thread-safe."""
+    """Both sides keep a pool mapped and laid out between runs, so most runs need only name one.
 
-    def __init__(self, forget: Callable[[int], object]) -> None:
-        self._forget, self._numbers = forget, itertools.count()
-        self._idle: deque[Pool] = deque()
+    `send` takes a message for the driver and any descriptors. All methods are thread-safe.
+    """
 
-    def take(self, size: int) -> tuple[Pool, list[int]]:
-        """For a new pool, also a descriptor that is the caller's to close."""
-        while pool := self._pop():
-            if len(pool.bytes) >= size:
-                return pool, []
-            self._forget(pool.number)
-        # Pages cost nothing until they are touched, and sizes that creep upwards then need few pools.
-        with SharedMemory(max(1 << size.bit_length(), mmap.PAGESIZE)) as memory:
-            return Pool(next(self._numbers), memory.view(0, memory.size)), [os.dup(memory.fileno())]
+    def __init__(self, send: Callable[[object, Sequence[int]], object]) -> None:
+        self._send, self._numbers = send, itertools.count()
+        self._lock = threading.Lock()
+        self._idle: list[Pool] = []
 
-    def _pop(self) -> Pool | None:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return None
+    def take(self, slots: Sequence[Slot], preference: MemoryPreference) -> Pool:
+        """A pool with an array for each slot that has one."""
+        forms = [None if (array := slot.array) is None else (array.shape, array.dtype) for slot in slots]
+        with self._lock:
+            for pool in reversed(self._idle):
+                if pool.purpose == (forms, preference):
+                    self._idle.remove(pool)
+                    return pool
+            spare = self._idle.pop(0) if len(self._idle) >= _IDLE_POOLS else None
+        size, places = _lay_out(forms, preference)
+        if spare and len(spare.memory) >= size:
+            number, memory, descriptors = spare.number, spare.memory, []
+        else:
+            self._forget(spare)
+            # Pages cost nothing until they are touched, and sizes that creep upwards then need few pools.
+            with SharedMemory(max(1 << size.bit_length(), mmap.PAGESIZE)) as shared:
+                number, memory = next(self._numbers), shared.view(0, shared.size)
+                descriptors = [os.dup(shared.fileno())]
+        self._send(("arrange", number, places), descriptors)
+        return Pool(number, memory, (forms, preference), arrays_in(memory, places))
 
     def give_back(self, pool: Pool) -> None:
-        if len(self._idle) < _IDLE_POOLS:
+        with self._lock:
             self._idle.append(pool)
-        else:
-            self._forget(pool.number)
+            surplus = self._idle.pop(0) if len(self._idle) > _IDLE_POOLS else None
+        self._forget(surplus)
+
+    def _forget(self, pool: Pool | None) -> None:
+        if pool:
+            self._send(("forget", pool.number), ())
 
     def clear(self) -> None:
-        self._idle.clear()
+        with self._lock:
+            self._idle.clear()
 
 
-def lay_out(slots: Sequence[Slot], preference: MemoryPreference) -> tuple[int, Sequence[Place | None]]:
-    """The size of a pool, and the place in it of each slot that has an array."""
-    forms = [None if (array := slot.array) is None else (array.shape, array.dtype) for slot in slots]
-    return _lay_out(tuple(forms), preference)
+def arrays_in(memory: Array, places: Sequence[Place | None]) -> list[Array | None]:
+    return [None if at is None else np.ndarray(at.shape, at.dtype, memory, at.offset) for at in places]
 
 
-@lru_cache(maxsize=256)
-def _lay_out(
-    forms: tuple[tuple[Extents, np.dtype] | None, ...], preference: MemoryPreference
-) -> tuple[int, Sequence[Place | None]]:
+def _lay_out(forms: Sequence[_Form], preference: MemoryPreference) -> tuple[int, list[Place | None]]:
     pool = MutablePoolBuilder()
 
     def place(shape: Extents, dtype: np.dtype) -> Place:
         at = pool.append(math.prod(shape) * dtype.itemsize or 1, preference)
-        return shape, dtype.str, at.offset, at.extra
+        return Place(shape, dtype.str, at.offset, at.extra)
 
-    places = [form and place(*form) for form in forms]
+    places = [None if form is None else place(*form) for form in forms]
     return pool.size, places

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -39,7 +38,6 @@ class Traffic:
         self._lock = threading.Lock()
         self._backlogs = {priority: Backlog[_Ticket]() for priority in sorted(Priority, reverse=True)}
         self._waiting: dict[_Ticket, Backlog[_Ticket]] = {}
-        self._seats = Counter[_Seat]()
         fleet.on_change = self._pump
 
     def submit(
@@ -89,20 +87,21 @@ class Traffic:
 
     def _take_seat(self, priority: Priority | None, links: Sequence[Link]) -> _Seat | None:
         """On the least busy driver that has room."""
-        seats = self._seats
-        free = [link for link in links if seats[link, priority] < WINDOW]
-        if len(free) > 1:
-            free.sort(key=lambda link: sum(seats[link, each] for each in self._backlogs))
-        if not free:
-            return None
-        seats[seat := (free[0], priority)] += 1
-        return seat
+        if len(links) > 1:
+            links = sorted(links, key=lambda link: sum(link.seats[each] for each in self._backlogs))
+        for link in links:
+            if link.seats[priority] < WINDOW:
+                link.seats[priority] += 1
+                return link, priority
+        return None
 
     def _enqueue(self, ticket: _Ticket) -> None:
         request = ticket.request
         with self._lock:
             backlog = self._backlogs[request.priority]
-            seat = None if backlog else self._take_seat(request.priority, self._fleet.serving)
+            seat = (
+                None if self._waiting and backlog else self._take_seat(request.priority, self._fleet.serving)
+            )
             if seat is None and not ticket.ended:
                 self._waiting[ticket] = backlog
                 backlog.add(ticket, request.priority, request.deadline)
@@ -152,9 +151,7 @@ class Traffic:
 
     def _arrive(self, ticket: _Ticket, seat: _Seat, answer: Answer, __: Fence) -> None:
         with self._lock:
-            self._seats[seat] -= 1
-            if not self._seats[seat]:
-                del self._seats[seat]
+            seat[0].seats[seat[1]] -= 1
         error, request = answer.error, ticket.request
         if answer.value:
             seconds, request.hardware_seconds, _ = answer.value
