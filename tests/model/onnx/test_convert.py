@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 import nnsched
 from nnsched.ops.reference import run_graph
@@ -136,3 +137,16 @@ def test_weights_quantised_alone_become_real():
     graph, x = nnsched.load(onnx_file(text, **QUANTIZED)).graph, noise(3, 8)
     assert dense_weights(graph) == np.float32
     np.testing.assert_allclose(run_graph(graph, [x])[0], x @ QUANTIZED["w"] * 0.02, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("stored", "widening"),
+    [(TensorProto.FLOAT16, "Cast <to = 1> (w)"), (TensorProto.INT4, "DequantizeLinear (w, one)")],
+)
+def test_narrow_weights_are_widened_while_loading(stored, widening):
+    weights, x = np.arange(-8, 8).reshape(4, 4), noise(3, 4)
+    narrow = weights.astype(helper.tensor_dtype_to_np_dtype(stored))
+    text = f"(float[N, 4] x) => (y) {{ wide = {widening} y = MatMul (x, wide) }}"
+    graph = nnsched.load(onnx_file(text, 21, w=narrow, one=np.float32(1))).graph
+    assert kinds_in(graph) == {"FULLY_CONNECTED": 1}
+    np.testing.assert_allclose(run_graph(graph, [x])[0], x @ weights, atol=1e-5)
