@@ -83,7 +83,7 @@ class Compilation(Handled):
 
     def require_single(self) -> FeatureLevel:
         """The level of its one device."""
-        devices = self._devices or ()
+        devices = self._devices or []
         require(len(devices) == 1, "this needs a compilation that was created for exactly one device")
         return devices[0].feature_level
 

@@ -61,12 +61,11 @@ def _entry(function: Function) -> Callable[..., int]:
             for at in required:
                 if not numbers[at]:
                     raise pointers.null(names[at])
-            arguments = [read(numbers) for read in readers]
-            result = function.implementation(*arguments)
+            result = function.implementation(*[read(numbers) for read in readers])
             if write:
                 write(numbers[-1], result)
             elif frees:
-                handles.forget(arguments[0])
+                handles.forget(numbers[0])
         except ShortOutput as short:
             assert write
             write(numbers[-1], short.answer)

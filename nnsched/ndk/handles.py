@@ -34,5 +34,5 @@ def find(kind: type[H], handle: int) -> H:
     raise BadDataError(f"the {kind.__name__} handle {handle:#x} {fault}")
 
 
-def forget(target: Handled) -> None:
-    _live.pop(target.handle, None)
+def forget(handle: int) -> None:
+    _live.pop(handle, None)

@@ -11,7 +11,7 @@ from nnsched.graph.types import Array, ChannelScales
 from nnsched.model.nnapi import Operand
 from nnsched.ndk.codes import OPERAND_TYPES
 
-_BYTES = ctypes.c_uint8 * MAX_TENSOR_BYTES
+_BYTES: Any = ctypes.c_uint8 * MAX_TENSOR_BYTES
 """One type for all lengths, since making a ctypes type is slow. Only the bytes asked for are touched."""
 
 
