@@ -3,8 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from nnsched import ResultCode
 from nnsched.devices import Faults
 from tests.ndk.client import OK, D, ask, call, device_named, devices, refusal
+from tests.ndk.models import compiled, ready
 
 
 def listing():
@@ -49,11 +51,13 @@ def test_a_name_that_is_no_device_is_an_error_that_says_so(monkeypatch, caplog):
 def test_waiting_ends_when_a_dead_driver_returns():
     with devices("aidl-1") as (driver, _), ThreadPoolExecutor() as pool:
         assert call("Device_wait", device_named("nnapi-reference")) == OK
+        execution, _ = ready(compiled(None, "aidl-1"))
         driver.faults = Faults(die=True)
+        assert call("Execution_compute", execution) == ResultCode.DEAD_OBJECT
         waiting = pool.submit(call, "Device_wait", device_named("aidl-1"))
         try:
             with pytest.raises(TimeoutError):
                 waiting.result(0.15)
         finally:
             driver.faults = Faults()
-        assert waiting.result() == OK
+        assert waiting.result() == call("Execution_compute", ready(compiled(None, "aidl-1"))[0]) == OK
