@@ -101,7 +101,7 @@ def test_a_recurrent_layer_stops_at_the_end_of_each_sequence(kind):
     agreeing(file, [noise(5, 3, 2), np.int32([5, 1, 3])])
 
 
-@pytest.mark.parametrize(("opset", "samples"), itertools.product((10, 16), (0, 2)))
+@pytest.mark.parametrize(("opset", "samples"), [(10, 0), (10, 2), (16, 0), (16, 2)])
 def test_regions_may_reach_outside_the_image(opset, samples):
     text = f"""(float[2, 3, 6, 8] x, float[N, 4] r, int64[N] i) => (y) {{
         y = RoiAlign <output_height = 2, output_width = 3, spatial_scale = 0.5, sampling_ratio = {samples}>

@@ -1,5 +1,7 @@
 """Operators that read or write at positions that are data, or that find such positions."""
 
+from typing import Any
+
 import numpy as np
 
 from nnsched.graph.types import Kind, TensorType
@@ -66,7 +68,7 @@ def _gather_nd(op: Operator) -> Value:
     return data.apply("GATHER_ND", joined([*leading, indices], -1))
 
 
-def _scattered(op: Operator, kind: str, **attrs: int) -> Value:
+def _scattered(op: Operator, kind: str, **attrs: Any) -> Value:
     (data, indices, updates), name = op.inputs, "none"
     if op["reduction"]:
         name = op.choice("reduction", "none", "add", "mul", "max", "min", "mean")
