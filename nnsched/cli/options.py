@@ -13,8 +13,8 @@ import typer
 from nnsched.cli import terminal
 from nnsched.core.errors import BadDataError, concerning, require
 from nnsched.core.policy import ExecutionPreference
-from nnsched.devices import Device, SimulatedDevice, device_named
-from nnsched.devices.hosting.device import HostedDevice
+from nnsched.devices import Device, device_named
+from nnsched.devices.hosting.device import is_simulated as is_simulated
 from nnsched.graph.graph import Graph
 from nnsched.model.load import load
 from nnsched.model.model import Model
@@ -67,13 +67,6 @@ ShapesOption = Annotated[
         "--shape", metavar="NAME=1,2,3", help="Plan for an input of this shape. Repeat for several."
     ),
 ]
-
-
-device_from = device_named
-
-
-def is_simulated(device: Device) -> bool:
-    return isinstance(device, SimulatedDevice) or (isinstance(device, HostedDevice) and device.simulated)
 
 
 def label(device: Device) -> str:

@@ -1,5 +1,8 @@
 """The devices that ship with nnsched, and all that it takes to write another."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from nnsched.core.levels import FeatureLevel
 from nnsched.devices.blocking import BlockingDevice, BlockingStep
 from nnsched.devices.buffer import DeviceBuffer
@@ -9,12 +12,24 @@ from nnsched.devices.cpu import CpuDevice
 from nnsched.devices.faults import Faults, When
 from nnsched.devices.interface import Costs, Device, DeviceType, Performance, PreparedStep, Request, Slot
 from nnsched.devices.names import device_named
-from nnsched.devices.process import ProcessDevice
-from nnsched.devices.ray import RayDevice
 from nnsched.devices.reference import ReferenceDevice
 from nnsched.devices.simulated import SimulatedDevice
 from nnsched.graph.graph import Graph, Operation
 from nnsched.graph.types import Kind, TensorType
+
+if TYPE_CHECKING:
+    from nnsched.devices.cuda import CudaDevice
+    from nnsched.devices.process import ProcessDevice
+    from nnsched.devices.ray import RayDevice
+else:
+
+    def __getattr__(name):
+        """Most programs use none of these, so they are imported when first asked for."""
+        modules = {"CudaDevice": "cuda", "ProcessDevice": "process", "RayDevice": "ray"}
+        if name not in modules:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{modules[name]}"), name)
+
 
 __all__ = [
     "BlockingDevice",
@@ -23,6 +38,7 @@ __all__ = [
     "Capability",
     "Costs",
     "CpuDevice",
+    "CudaDevice",
     "Device",
     "DeviceBuffer",
     "DeviceType",

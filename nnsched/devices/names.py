@@ -32,6 +32,10 @@ def device_named(name: str, *, threads: int | None = None) -> Device:
         return CpuDevice(threads=threads)
     if name == "reference":
         return ReferenceDevice()
+    if gpu := re.fullmatch(r"cuda([0-9]{0,4})", name):
+        from nnsched.devices.cuda import CudaDevice
+
+        return CudaDevice(int(gpu[1] or 0))
     if name in _own_names() or Path(name).is_file():
         return SimulatedDevice(name)
     if entry := _plug_ins().get(name):
@@ -66,7 +70,7 @@ def made_by(factory: Callable[[], object], subject: str) -> Device:
 def _own_names() -> list[str]:
     from nnsched.devices.profile import stock_profiles  # pydantic is slow to import.
 
-    return ["cpu", "reference", *stock_profiles()]
+    return ["cpu", "reference", "cuda", *stock_profiles()]
 
 
 def _plug_ins() -> dict[str, "EntryPoint"]:

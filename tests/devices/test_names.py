@@ -50,6 +50,15 @@ def test_an_unknown_name_gets_the_known_ones(installed):
         device_named("blass")
 
 
+def test_the_list_of_devices_has_plug_ins_and_reports_those_that_are_broken(installed, capsys):
+    with pytest.raises(SystemExit) as exited:
+        main(["devices"])
+    printed = capsys.readouterr()
+    assert not exited.value.code
+    assert "blas" in printed.out
+    assert "device absent of the package gadgets" in printed.err
+
+
 def test_the_command_line_hosts_a_plug_in(installed, capsys):
     with pytest.raises(SystemExit) as exited:
         main(["check", "blas@process", "--graphs", "20"])

@@ -17,6 +17,7 @@ from nnsched.devices.hosting.link import Link
 from nnsched.devices.hosting.messages import ECHO, CarriedEntry, Description
 from nnsched.devices.hosting.traffic import Traffic
 from nnsched.devices.interface import Device, PreparedStep, Request, Slot
+from nnsched.devices.simulated import SimulatedDevice
 from nnsched.graph.graph import Graph
 from nnsched.memory.preference import MINIMUM, device_preference
 
@@ -104,6 +105,10 @@ class HostedDevice(Device):
 
     def prepare(self, graph: Graph, options: PrepareOptions) -> PreparedStep:
         return _Step(self, *self._current(), graph, options)
+
+
+def is_simulated(device: Device) -> bool:
+    return device.simulated if isinstance(device, HostedDevice) else isinstance(device, SimulatedDevice)
 
 
 class _Step(PreparedStep):

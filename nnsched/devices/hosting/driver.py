@@ -12,6 +12,7 @@ from nnsched.core.errors import CancelledError, Error, ResultCode, as_error
 from nnsched.core.fence import Fence, all_of
 from nnsched.core.policy import Priority
 from nnsched.devices.capabilities import Capability, PrepareOptions
+from nnsched.devices.hosting.device import is_simulated
 from nnsched.devices.hosting.messages import (
     ECHO,
     CarriedEntry,
@@ -25,7 +26,6 @@ from nnsched.devices.hosting.messages import (
 )
 from nnsched.devices.interface import Device, PreparedStep, Request, Slot
 from nnsched.devices.names import device_named, made_by
-from nnsched.devices.simulated import SimulatedDevice
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Array
 
@@ -73,7 +73,7 @@ class Driver:
         each.open()
         self._device = each
         facts = each.name, each.type, each.version, each.feature_level, each.capabilities, each.costs
-        return Description(*facts, simulated=isinstance(each, SimulatedDevice))
+        return Description(*facts, simulated=is_simulated(each))
 
     def supports(self, graph: Graph) -> list[str | None]:
         assert self._device is not None
