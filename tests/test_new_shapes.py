@@ -40,7 +40,7 @@ def test_a_new_shape_needs_no_new_kernel_and_no_packing(name):
 
 def test_each_step_of_a_split_model_is_told_its_likely_shapes():
     b = nnsched.ModelBuilder()
-    model = b.build(b.abs(b.concatenation([b.input("x", (1, 3))] * 2, axis=1)))
+    model = b.build(b.abs(b.concatenation(*[b.input("x", (1, 3))] * 2, axis=1)))
     model = replace(model, graph=replace(model.graph, likely_shapes=(((5, 3),),)))
     with nnsched.Runtime([SimulatedDevice("hidl-1.0"), CpuDevice()]) as runtime:
         steps = runtime.compile_sync(model, placement="android").plan.steps
