@@ -40,7 +40,7 @@ class _UnsignedStep(PreparedStep):
         theirs = replace(request, inputs=inputs, outputs=outputs)
 
         def finish(fence: Fence) -> None:
-            request.started = theirs.started
+            request.started, request.hardware_seconds = theirs.started, theirs.hardware_seconds
             for at in () if fence.error else self._outputs:
                 if (result := outputs[at].array) is None:
                     continue

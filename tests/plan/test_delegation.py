@@ -157,3 +157,9 @@ def test_a_signed_mobilenet_runs_its_convolutions_on_hidl_1_2(placement):
     assert set(body) == {"hidl-1.2"}
     # It follows a MEAN that NNAPI cannot express, and is too small to repay a second launch.
     assert classifier == {"android": "hidl-1.2", "cost": "cpu"}[placement]
+
+
+def test_a_converted_step_is_timed():
+    with Runtime([SimulatedDevice("hidl-1.2")]) as runtime:
+        net = runtime.compile_sync(as_tflite(signed_model(per_channel)))
+        assert net.run_sync(EVERY_BYTE, timing=True).timing.on_hardware is not None
