@@ -1,4 +1,4 @@
-"""A graph as the PyTorch calls that one would write for it, with the same weights. Images are channels-last."""
+"""A graph as the PyTorch calls that one would write for it, with its weights. Images are channels-last."""
 
 from collections.abc import Callable
 from functools import partial

@@ -3,16 +3,19 @@
 import asyncio
 import ctypes
 import gc
+import re
 import subprocess
 import sys
 import time
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import nnsched
 from nnsched import ModelBuilder, Priority, ResultCode
+from nnsched.cli import main
 from nnsched.devices import CpuDevice, Kind, PrepareOptions, Request, Slot
 from nnsched.devices.cuda import CudaDevice, dlpack, step
 from nnsched.graph.types import TensorType
@@ -272,3 +275,21 @@ def test_costs_are_measured(doubles, monkeypatch):
     assert costs.launch_seconds == pytest.approx(23e-6, rel=0.01)
     assert costs.transfer_seconds_per_byte == pytest.approx(1e-10, rel=0.05)
     assert costs.by_kind[Kind.FLOAT32].time < 0.01
+
+
+def test_the_code_in_the_manual_runs(device):
+    text = (Path(nnsched.__file__).parent.parent / "docs" / "cuda.md").read_text()
+    (source,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    exec(source, {})
+
+
+def test_the_command_line_lists_the_gpu_or_says_why_there_is_none(gpu, capsys):
+    def listing():
+        with pytest.raises(SystemExit) as exited:
+            main(["devices"])
+        assert not exited.value.code
+        return " ".join(" ".join(capsys.readouterr()).split())
+
+    assert "cuda gpu 1000008 (256, 16)" in listing()
+    gpu.refusals["cuInit"] = "NO_DEVICE"
+    assert "there is no CUDA device: NVIDIA's driver answers CUDA_ERROR_NO_DEVICE" in listing()

@@ -19,8 +19,7 @@ _PIECE_BYTES = 1 << 20
 
 
 class Replay:
-    """Its methods are called inside `with driver:`. Each has its own streams, so one's copies overlap
-    another's kernels."""
+    """Each has its own streams, so one's copies overlap another's kernels. Use it inside `with driver:`."""
 
     def __init__(self, device: Device, heap: Heap, listing: Listing) -> None:
         self._device, self._driver, self._listing = device, heap.driver, listing
@@ -41,7 +40,7 @@ class Replay:
 
     def _recorded(self) -> Handle:
         """Node by node, since any thread that synchronises the GPU would spoil a stream's capture."""
-        driver, last = self._driver, []
+        driver, last = self._driver, list[object]()
         graph = driver.make("cuGraphCreate", "cuGraphDestroy", 0)
         for launch in self._listing.launches:
             words = np.frombuffer(launch.kernel.packed(launch.arguments(self._starts)), np.uint64)

@@ -66,7 +66,7 @@ def attention(p: Any, storage: str, depth: int, value_depth: int, has_mask: bool
     def columns(padded: int) -> list[Value]:
         return [lane * QUAD + at for at in range(0, padded, DEPTH_STEP)]
 
-    def start_of(position: Value, positions: Value, size: Value) -> Value:
+    def start_of(position: Value, positions: Value, size: Value) -> Any:
         return ((batch * positions + position) * p.heads.value + head) * size
 
     def stage(to: Pointer, tensor: Any, key: Value, size: Value, padded: int) -> None:

@@ -61,7 +61,7 @@ class Gather(NamedTuple):
     items: int
     width: int
     quads: Divisor
-    count: Divisor
+    lookups: Divisor
     extent: int
     status: Address
     failure: int
@@ -72,7 +72,7 @@ def gather(p: Any, storage: str, index_storage: str) -> None:
     item = block() * THREADS + thread()
     with when(item < p.items):
         row, quad = divide(item, p.quads)
-        table, position = divide(row, p.count)
+        table, position = divide(row, p.lookups)
         index, column = read_one(p.indices, index_storage, position), quad * QUAD
         valid = (index >= 0) & (index < p.extent)
         with when(valid):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from nnsched.kernels.cpu.native import formulas
-from nnsched.kernels.simd.value import F32, F64, Value, call, clamp, select
+from nnsched.kernels.simd.value import F32, F64, Value, at_least, call, clamp, select
 
 
 def library(name: str, *arguments: Value) -> Value:
@@ -44,6 +44,8 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "FLOOR_DIV": _floor_quotient,
     "FLOOR_MOD": _floor_remainder,
     "LOGISTIC": lambda x, _: 1 / (library("exp", -x) + 1),
+    "SWISH": lambda x, _: x / (library("exp", -x) + 1),
+    "SOFTPLUS": lambda x, _: at_least(x, 0) + library("log1p", library("exp", -library("fabs", x))),
     "HARD_SWISH": lambda x, _: x * clamp(x + 3, 0, 6) * (1 / 6),
     "GELU": lambda x, _: x * 0.5 * (library("erf", x * math.sqrt(0.5)) + 1),
     "GELU_TANH": _gelu_tanh,

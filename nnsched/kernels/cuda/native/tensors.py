@@ -44,7 +44,9 @@ def elements(tensor: Any, storage: str) -> Pointer:
 
 def decoded(tensor: Any, storage: str, stored: Value) -> Value:
     if storage.startswith("q"):
-        return ((stored.to(I32, unsigned=True) ^ tensor.flip) - tensor.zero).to(F32) * tensor.scale
+        steps = (stored.to(I32, unsigned=True) ^ tensor.flip) - tensor.zero
+        value: Value = steps.to(F32) * tensor.scale
+        return value
     if storage == "float16":
         return from_half(stored)
     narrow = not stored.is_float and stored.element.width < 32
@@ -60,7 +62,8 @@ def rounded(steps: Value) -> Value:
 def encoded(tensor: Any, storage: str, value: Value) -> Value:
     if storage.startswith("q"):
         steps = rounded(clamp(value * tensor.inverse, tensor.low, tensor.high))
-        return ((steps + tensor.zero) ^ tensor.flip).to(element_of(storage))
+        stored: Value = (steps + tensor.zero) ^ tensor.flip
+        return stored.to(element_of(storage))
     if storage.startswith("float"):
         value = clamp(value.to(F32), tensor.low, tensor.high)
         return to_half(value) if storage == "float16" else value

@@ -86,9 +86,18 @@ def emit_layer(assembler: Assembler, layer: Layer) -> None:
     reading = Reading(storage_of(layer.source_type), width if width >= QUAD else 1, layer.is_pointwise)
     ending, output = ending_of(assembler, layer, columns)
     record = Product(
-        *(image, rows, columns, depth, divisor(shape.group_inputs)),
-        *(divisor(math.ceil(rows / tile.rows)), divisor(math.ceil(columns / tile.columns))),
-        *(weights, words, zero, Tensor(biases, aligned), multipliers),
+        image=image,
+        rows=rows,
+        columns=columns,
+        depth=depth,
+        group_inputs=divisor(shape.group_inputs),
+        row_tiles=divisor(math.ceil(rows / tile.rows)),
+        column_tiles=divisor(math.ceil(columns / tile.columns)),
+        weights=weights,
+        words=words,
+        weights_zero=zero,
+        biases=Tensor(biases, aligned),
+        multipliers=multipliers,
         source_step=shape.group_inputs,
         weights_step=columns * words,
         pixel_step=0,
@@ -132,9 +141,18 @@ def _matmul(assembler: Assembler, site: Site) -> None:
     tile, line = tile_for(parts, rows, columns, words, assembler.multiprocessors), Sweep(1, 1, 1, 1, 1, 0)
     target = tensor_of(assembler[site.result], call.output, columns)
     record = Product(
-        *(image_of(x.address, x.type, depth, line, line), rows, columns, depth, divisor(depth)),
-        *(divisor(math.ceil(rows / tile.rows)), divisor(math.ceil(columns / tile.columns))),
-        *(packed.address, words, 0, Tensor(assembler.numbers(np.zeros(columns, np.float32))), ABSENT),
+        image=image_of(x.address, x.type, depth, line, line),
+        rows=rows,
+        columns=columns,
+        depth=depth,
+        group_inputs=divisor(depth),
+        row_tiles=divisor(math.ceil(rows / tile.rows)),
+        column_tiles=divisor(math.ceil(columns / tile.columns)),
+        weights=packed.address,
+        words=words,
+        weights_zero=0,
+        biases=Tensor(assembler.numbers(np.zeros(columns, np.float32))),
+        multipliers=ABSENT,
         source_step=rows * depth,
         weights_step=columns * words,
         pixel_step=rows,

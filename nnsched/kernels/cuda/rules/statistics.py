@@ -47,8 +47,8 @@ def reduce_along(
     neighbours = min(WARP, _power_of_two_from(inner))
     slices = min(REDUCE_THREADS // neighbours, _power_of_two_from(length / _TERMS_PER_THREAD))
     tensors = tensor_of(source.address, source.type, 1), tensor_of(to.address, to.type, 1, bounds)
-    threads = divisor(inner), divisor(slices), divisor(neighbours), REDUCE_THREADS // slices
-    record = Reduce(*tensors, outer * inner, length, *threads)
+    threads = divisor(inner), divisor(slices), divisor(neighbours)
+    record = Reduce(*tensors, outer * inner, length, *threads, REDUCE_THREADS // slices)
     variant = statistic, storage_of(source.type), storage_of(to.type)
     assembler.launch(reduction, record, outer * inner / record.results_per_block, REDUCE_THREADS, *variant)
 
