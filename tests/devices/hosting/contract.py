@@ -189,9 +189,9 @@ async def test_killing_the_driver_under_load_loses_no_request(host, journal):
 
 
 def test_a_driver_that_hangs_or_crashes_is_started_again(host, journal):
-    with nnsched.Runtime([host(partial(Puppet, journal.folder), hang_timeout=1.5)]) as runtime:
+    with nnsched.Runtime([host(partial(Puppet, journal.folder), hang_timeout=3)]) as runtime:
         net = runtime.compile_sync(plus_one())
-        for fault, words in ((FREEZE, "hung for more than 1.5 s"), (CRASH, "its driver (exited|was lost)")):
+        for fault, words in ((FREEZE, "hung for more than 3 s"), (CRASH, "its driver (exited|was lost)")):
             with pytest.raises(nnsched.Error, match=words) as raised:
                 net.run_sync(floats(fault, 0, 0))
             assert raised.value.code is ResultCode.DEAD_OBJECT

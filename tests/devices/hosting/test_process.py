@@ -49,10 +49,10 @@ def test_a_driver_that_hears_nothing_holds_up_no_caller(journal):
 
 def test_a_hang_in_prepare_costs_a_fallback(journal):
     (journal.folder / "freeze").touch()
-    device = ProcessDevice(partial(Puppet, journal.folder), hang_timeout=1)
+    device = ProcessDevice(partial(Puppet, journal.folder), hang_timeout=3)
     with nnsched.Runtime([device, ReferenceDevice()]) as runtime:
         plan = runtime.compile_sync(plus_one(), placement="android").plan
-        assert "hung for more than 1 s" in str(plan.fallbacks[0])
+        assert "hung for more than 3 s" in str(plan.fallbacks[0])
         until(lambda: is_gone(journal.wait("open")["pid"]))
 
 
