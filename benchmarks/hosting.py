@@ -14,7 +14,9 @@ from benchmarks.timing import interleaved, models_folder, random_inputs, ratio
 from nnsched.devices import CpuDevice, ProcessDevice, RayDevice
 from tests.local_ray import local_ray
 
-REPLICAS, CLIENTS, TURN_SECONDS = 2, 32, 2.0
+REPLICAS, TURN_SECONDS = 2, 2.0
+LOADS = 32, 4
+"""Runs in flight. Only under the first do they queue, and so share calls through Ray."""
 MODELS = "mobilenet_v2_f32", "mobilenet_v2_uint8"
 
 
@@ -54,22 +56,22 @@ def own_net(name: str) -> nnsched.Net:
 
 
 def independent_turn(name: str) -> float:
-    return asyncio.run(runs_per_second(own_net(name), CLIENTS // REPLICAS))
+    return asyncio.run(runs_per_second(own_net(name), 2))
 
 
-def throughput(name: str, rounds: int) -> None:
+def throughput(name: str, clients: int, rounds: int) -> None:
     peers = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(REPLICAS)]
     with nnsched.Runtime([RayDevice("cpu", replicas=REPLICAS, threads=1, hang_timeout=None)]) as runtime:
         net, rates = runtime.compile_sync(path_of(name)), []
         for _ in range(1 + rounds):
             turns = [peer.submit(independent_turn, name) for peer in peers]
-            rates.append((sum(each.result() for each in turns), asyncio.run(runs_per_second(net, CLIENTS))))
+            rates.append((sum(each.result() for each in turns), asyncio.run(runs_per_second(net, clients))))
     for peer in peers:
         peer.shutdown()
     apart, on_ray = np.array(rates[1:]).T  # The first round warms up.
     print(
-        f"{name}: {np.median(on_ray):.0f} runs/s on {REPLICAS} Ray replicas, {np.median(apart):.0f} in "
-        f"independent processes; ratio {ratio(on_ray, apart):.2f} (target 0.8)"
+        f"{name}, {clients} in flight: {np.median(on_ray):.0f} runs/s on {REPLICAS} Ray replicas, "
+        f"{np.median(apart):.0f} in independent processes; ratio {ratio(on_ray, apart):.2f} (target 0.8)"
     )
 
 
@@ -78,8 +80,9 @@ def main(rounds: int = 6) -> None:
         for threads in (1, 2):
             asyncio.run(added_time(name, threads, rounds))
     with local_ray(cpus=REPLICAS):
-        for name in MODELS:
-            throughput(name, rounds)
+        for clients in LOADS:
+            for name in MODELS:
+                throughput(name, clients, rounds)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What every host must do. A module that imports these tests supplies `host`, a fixture with its class."""
 
+import asyncio
 import gc
 import os
 import re
@@ -112,6 +113,14 @@ def test_errors_keep_their_class_code_and_words(stage):
     with pytest.raises(nnsched.Error) as raised:
         step.submit(Request([Slot(floats(1, 2))], [Slot(floats(0))]), ()).wait_sync(PATIENCE)
     assert raised.value.code is ResultCode.OUTPUT_INSUFFICIENT_SIZE
+
+
+async def test_each_of_a_crowd_of_runs_gets_its_own_answer(stage):
+    net, firsts = await stage[0].compile(plus_one()), [REFUSE if at % 9 == 8 else at for at in range(120)]
+    await net.run(floats(0, 0, 0))  # Ray sends runs together once it knows that they are quick.
+    results = await asyncio.gather(*(net.run(floats(each, 0, 0)) for each in firsts), return_exceptions=True)
+    got = [REFUSE if isinstance(each, nnsched.BadDataError) else each[0][0] - 1 for each in results]
+    assert got == firsts
 
 
 def test_the_driver_reads_and_fills_the_applications_cache(stage, tmp_path):
