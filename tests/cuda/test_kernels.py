@@ -1,3 +1,4 @@
+import argparse
 import os
 import re
 import subprocess
@@ -104,3 +105,12 @@ def test_the_emulation_notices_a_missing_barrier_and_a_stray_read(doubles, monke
         with pytest.raises(nnsched.Error, match="ILLEGAL_ADDRESS"):
             check(device, samples.pooling, "float32")
         assert "out of bounds" in gpu.faults.pop()
+
+
+def test_a_share_of_the_conformance_cases_through_the_script_for_real_gpus(device, capsys):
+    from benchmarks import cuda as script
+
+    status = script.main(device, argparse.Namespace(parts=["cases"], every=97))
+    report = capsys.readouterr().out
+    assert status == 0, report
+    assert int(re.search(r"cases: (\d+) of", report)[1]) > 50
