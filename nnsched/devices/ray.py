@@ -137,11 +137,10 @@ class _RayLink(Link):
         reply.add_done_callback(partial(self._post, self._take, numbers, lane))
 
     def _take(self, numbers: Sequence[int], lane: Lane | None, reply: "Future[Any]") -> None:
-        failure = reply.exception()
-        raised = isinstance(failure, self._ray.exceptions.RayTaskError)
-        answers = (
-            [(failure_from(as_error(failure)), None)] * len(numbers) if failure and raised else reply.result()
-        )
+        if (failure := reply.exception()) and isinstance(failure, self._ray.exceptions.RayTaskError):
+            answers: list[Any] = [(failure_from(as_error(failure)), None)] * len(numbers)
+        else:
+            answers = reply.result()  # Any other failure means that the actor is lost.
         for number, answer in zip(numbers, answers, strict=True):
             self.answered(number, *answer)
         if lane:
