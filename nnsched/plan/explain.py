@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from nnsched.core.levels import FeatureLevel
-from nnsched.devices.simulated import SimulatedDevice
+from nnsched.devices.hosting.device import is_simulated
 from nnsched.graph.graph import Graph, Operation
 from nnsched.model.delegate import offer
 from nnsched.ops.calls import feature_level
@@ -89,7 +89,7 @@ def _step(plan: Plan, partition: Partition, step: Step) -> Json:
     return {
         "index": step.index,
         "device": step.device.name,
-        "simulated": isinstance(step.device, SimulatedDevice),
+        "simulated": is_simulated(step.device),
         "feature_level": int(step.device.feature_level),
         "after": [index for at in step.after for index in _indices(partition.stages[at])],
         "predicted_start": step.predicted_start,
