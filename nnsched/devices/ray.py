@@ -63,7 +63,7 @@ def _joined() -> Any:
     try:
         import ray
     except ImportError:
-        message = "hosting on Ray needs the ray extra: pip install 'nnsched[ray]'"
+        message = 'hosting on Ray needs the ray extra: run pip install ".[ray]" in a clone of nnsched'
         raise Error(message, ResultCode.UNAVAILABLE_DEVICE) from None
     if not ray.is_initialized():
         if not (address := os.environ.get("RAY_ADDRESS")):

@@ -21,8 +21,6 @@ from nnsched.runtime.health import Health
 from nnsched.runtime.preparation import prepare
 from nnsched.runtime.threads import Job, concurrently
 
-__all__ = ["CompileOptions", "compile_graph", "plan_graph", "prepare", "query_graph"]
-
 _log = logging.getLogger("nnsched")
 
 

@@ -18,8 +18,6 @@ from nnsched.devices.interface import Device, DeviceType, PreparedStep
 from nnsched.runtime.vitals import DeviceStatistics, Vitals
 from nnsched.runtime.watch import HangError, Watch, Watchlist
 
-__all__ = ["DeviceStatistics", "Health", "is_devices_fault"]
-
 T = TypeVar("T")
 
 _SWEEPS_PER_TIMEOUT = 4

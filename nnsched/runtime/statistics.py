@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from nnsched.core.errors import CancelledError, DeadlineError, Error
-from nnsched.runtime.health import DeviceStatistics
+from nnsched.runtime.vitals import DeviceStatistics
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,7 @@ _CODES = {"OUT_OF_MEMORY": ResultCode.OUT_OF_MEMORY, **dict.fromkeys(_FATAL, Res
 
 def bindings() -> Any:
     if importlib.util.find_spec("numba_cuda") is None:
-        raise _unavailable("numba-cuda is not installed; pip install 'nnsched[cuda]'")
+        raise _unavailable('numba-cuda is not installed; run pip install ".[cuda]" in a clone of nnsched')
     from cuda.bindings import driver
 
     return driver
