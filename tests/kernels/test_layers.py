@@ -255,6 +255,10 @@ def test_the_path_for_vnni(byte_products):
     x = b.input("x", (9, 8), "uint8", scale=0.02, zero_point=77)
     check(b.build(b.fully_connected(x, weights, scale=0.1, zero_point=120)))
     assert set(byte_products) == {dots.QUADS}
+    net = Layers("uint8")
+    x = net.conv(net.input(2, 11, 9, 4 * LANES + 4), 70, (3, 3), padding="same", stride=2)
+    check(net.b.build(net.dense(net.conv(net.input(1, 2, 1, 36, name="y"), 32), 50), x), threads=2)
+    assert dots.QUADS._replace(is_shifted=True) in byte_products
     test_rounded_inputs(9, 21, by_row=True)
     assert dots.QUADS._replace(is_dynamic=True) in byte_products
 

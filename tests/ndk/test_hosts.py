@@ -57,6 +57,7 @@ import ctypes, os, signal, threading, time, warnings
 from tests.ndk.client import FAILED, OK, _library, call
 from tests.ndk.models import compiled, endless, ready
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts out ignoring it.
 looping, _ = ready(compiled(endless()), ("setLoopTimeout", 15 * 10**9))
 execution, _ = ready(compilation := compiled())
 threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()

@@ -39,7 +39,7 @@ async def test_runs_spread_over_replicas_and_outlive_a_worker_and_a_node(cluster
 
         async def survives(loss):
             journal.hold()
-            begun = len(journal.events("run"))
+            begun, prepared = len(journal.events("run")), len(journal.events("prepare"))
             runs = [net.start(floats(HOLD, at, 0), timeout=5 * PATIENCE) for at in range(50)]
             journal.wait("run", begun + 2)
             busy = [each["pid"] for each in journal.events("run")[begun:]]
@@ -47,6 +47,7 @@ async def test_runs_spread_over_replicas_and_outlive_a_worker_and_a_node(cluster
             loss(busy)
             journal.let_go()
             assert [(await each)[0][1] for each in runs] == list(range(1, 51))
+            journal.wait("prepare", prepared + 1)
             until(spreads)
 
         def spreads():

@@ -21,7 +21,7 @@ def test_on_a_local_cluster():
 
 
 @pytest.mark.parametrize(
-    ("ray", "advice"), [(None, r"nnsched\[ray\]"), (SimpleNamespace(is_initialized=bool), "RAY_ADDRESS")]
+    ("ray", "advice"), [(None, r"\.\[ray\]"), (SimpleNamespace(is_initialized=bool), "RAY_ADDRESS")]
 )
 def test_without_ray_or_a_cluster_it_says_what_to_do(monkeypatch, ray, advice):
     monkeypatch.setitem(sys.modules, "ray", ray)

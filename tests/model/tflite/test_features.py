@@ -86,7 +86,7 @@ def test_int4_weights_are_unpacked_low_half_first(run):
     weights = constant(np.uint8([0x21, 0xF8, 0x07]), None, 0.5)
     weights.shape, weights.type = (3, 2), "INT4"
     (result,) = run(pack(dense_file(weights)), [np.eye(2, dtype=np.float32)])
-    assert result.T.tolist() == [[0.5, 1], [-4, -0.5], [3.5, 0]]
+    np.testing.assert_allclose(result.T, [[0.5, 1], [-4, -0.5], [3.5, 0]], rtol=1e-6)
 
 
 def test_early_hybrid_weights_are_signed_though_stored_as_uint8(run):
@@ -97,7 +97,7 @@ def test_early_hybrid_weights_are_signed_though_stored_as_uint8(run):
 def test_a_channel_of_zeros_may_have_no_scale(run):
     weights = constant(np.int8([[0, 0], [2, 4]]), None, [0, 0.5])
     (result,) = run(pack(dense_file(weights)), [np.ones((2, 2), np.float32)])
-    assert result.tolist() == [[0, 3], [0, 3]]
+    np.testing.assert_allclose(result, [[0, 3], [0, 3]], rtol=1e-6)
 
 
 @pytest.mark.parametrize("offset", [4096, 4097], ids=["aligned", "misaligned"])

@@ -14,12 +14,16 @@ from nnsched.kernels.cpu.layers.engine import Band, Engine, Format, band_strides
 from nnsched.kernels.cpu.layers.layer import Layer, Weights
 from nnsched.kernels.cpu.native import dots
 from nnsched.kernels.cpu.native.ending import Ending, Output, Scaling
+from nnsched.kernels.cpu.native.offsets import Offsets, pixel_offsets
 from nnsched.kernels.cpu.native.product import Product, Repeat, product
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import NULL, Address
 
 _ONCE = Repeat()
+_WORTH_SHIFTING = 1024
+"""With fewer weights, summing each pixel's bytes costs more than the quicker products save."""
+_OFFSET_CYCLES = 10
 
 
 class Rows(NamedTuple):
@@ -38,6 +42,7 @@ class Matrix:
     tap_steps: int
     taps: Sequence[int] = (0,)
     dot: dots.Dot = dots.FLOATS
+    offsets: Address = NULL
 
     def times(
         self,
@@ -62,7 +67,9 @@ class Matrix:
                 _compile_all_tiles(section, self.dot, ending)
             for part, group in tiles.grouped(section, rows):
                 weights = address, part.panels, panel_bytes, prefetch_step
-                record = Product(source, pixels, count, *taps, *weights, repeat, output(part.channels))
+                record = Product(
+                    source, pixels, count, *taps, *weights, repeat, self.offsets, output(part.channels)
+                )
                 calls.append(product(record, rows, section.columns, group, self.dot, ending))
                 address += part.panels * panel_bytes
         return calls
@@ -122,8 +129,12 @@ def _choose_dot(layer: Layer) -> dots.Dot:
         largest_sum += np.abs(weights.bias()).max()
     if (layer.is_quantized and layer.source_type.dtype.itemsize > 1) or largest_sum >= 2**31:
         return dots.FLOATS
-    if (machine.has_vnni or machine.emulate_byte_products) and _fit_bytes(weights):
-        return dots.QUADS._replace(is_dynamic=not layer.is_quantized)
+    if machine.has_vnni or machine.emulate_byte_products:
+        if _fit_bytes(weights):
+            return dots.QUADS._replace(is_dynamic=not layer.is_quantized)
+        pays = weights.filter.size >= _WORTH_SHIFTING and layer.shape.groups == 1
+        if pays and layer.is_quantized and layer.inputs % 4 == 0:
+            return dots.QUADS._replace(is_shifted=True)
     return dots.PAIRS._replace(is_dynamic=not layer.is_quantized) if machine.is_x86 else dots.FLOATS
 
 
@@ -140,7 +151,9 @@ class MatrixEngine(Engine):
         super().__init__(layer)
         shape, self._dot = layer.shape, _choose_dot(layer)
         unsigned_zero = layer.source_type.zero_point + 128 * (layer.source_type.dtype == np.int8)
-        self.format = Format(self._dot.source, unsigned_zero if self._dot == dots.QUADS else 0)
+        self.format = Format(self._dot.source, unsigned_zero if self._dot.depth == 4 else 0)
+        middle = 128 * (layer.weights.type.dtype == np.uint8)
+        self._shift = middle - layer.weights.type.zero_point if self._dot.is_shifted else 0
         # A row of the window is one run in the source, if nothing lies between its pixels.
         self._joined = shape.across.taps if shape.groups == 1 and shape.across.dilation == 1 else 1
         self._run = self._joined * shape.group_inputs
@@ -161,7 +174,11 @@ class MatrixEngine(Engine):
     def cycles(self, rows: int, channels: int) -> float:
         shape = self.layer.shape
         pixels, each = rows * shape.across.target, min(channels, shape.group_outputs)
-        return shape.groups * tiles.product_cycles(pixels, each, self._steps, self._dot, self.ending_cycles)
+        products = tiles.product_cycles(pixels, each, self._steps, self._dot, self.ending_cycles)
+        return shape.groups * products + bool(self._shift) * pixels * (_OFFSET_CYCLES + self._steps / 8)
+
+    def spare_bytes(self, rows: int) -> int:
+        return 4 * (rows * self.layer.shape.across.target + tiles.MOST_ROWS) if self._shift else 0
 
     def calls(self, assembler: Assembler, band: Band) -> list[Call]:
         layer, shape, source = self.layer, self.layer.shape, band.source
@@ -171,16 +188,19 @@ class MatrixEngine(Engine):
             for y in range(shape.down.taps)
             for x in range(0, shape.across.taps, self._joined)
         ]
-        calls = []
+        grid, strides, calls = (band.rows, shape.across.target), band_strides(layer, band), []
+        if self._shift:
+            pixels = pixel_table(assembler, *grid, 1, strides, wraps=True)
+            runs = assembler.numbers(taps), len(taps), self._run
+            calls.append(pixel_offsets(Offsets(band.spare, source.address, *pixels, *runs, self._shift)))
         for group in range(shape.groups):
             first = group * shape.group_outputs
-            calls += Matrix(
-                weights + group * self._group_bytes, shape.group_outputs, self._tap_steps, taps, self._dot
-            ).times(
+            own = weights + group * self._group_bytes
+            calls += Matrix(own, shape.group_outputs, self._tap_steps, taps, self._dot, band.spare).times(
                 assembler,
                 source.moved(channels=group * shape.group_inputs).address,
-                (band.rows, shape.across.target),
-                band_strides(layer, band),
+                grid,
+                strides,
                 self.ending(band),
                 lambda part, first=first: self.output(band, range(first + part.start, first + part.stop)),  # type: ignore[misc]
                 band.channels if shape.groups == 1 else None,
@@ -196,6 +216,7 @@ class MatrixEngine(Engine):
             totals = filter_.sum((1, 2, 3), np.int64) if dot.is_dynamic or self.format.zero else 0
             first_sums = totals if dot.is_dynamic else bias - self.format.zero * totals
             others = [np.asarray(first_sums), multipliers, *[bias] * dot.is_dynamic]
+            filter_ = filter_.astype(np.int16) - np.int16(self._shift) if self._shift else filter_
         runs = filter_.reshape(layer.outputs, -1, self._run)
         if extra := -self._run % dot.depth:
             runs = np.pad(runs, [(0, 0), (0, 0), (0, extra)])

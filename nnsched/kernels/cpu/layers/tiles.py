@@ -11,6 +11,8 @@ from nnsched.kernels.simd import target
 
 FEW_ROWS = 3
 """Up to here, rows go one at a time."""
+MOST_ROWS = 8
+"""In a tile, since each row needs a register for its address."""
 _SUMS_IN_FLIGHT = 9
 """Two multiply-adds start in each cycle, and each takes four."""
 
@@ -50,11 +52,11 @@ def tile_heights(columns: int, dot: dots.Dot) -> set[int]:
 
 
 def tile_rows(pixels: int, columns: int, dot: dots.Dot) -> int:
-    """As many as the registers hold, up to eight, since each row needs a register for its address."""
+    """As many as the registers hold, unless one fewer wastes less."""
     if pixels <= FEW_ROWS:
         return 1
     spare = 1 if dot.sums == "float32" and target.current().has("fma") else 2
-    most = min(8, (target.current().registers - spare) // columns - 1)
+    most = min(MOST_ROWS, (target.current().registers - spare) // columns - 1)
     saves = most == 8 and math.ceil(pixels / 7) * 7 < 0.97 * math.ceil(pixels / 8) * 8
     return 7 if saves else most
 

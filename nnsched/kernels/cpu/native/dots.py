@@ -12,6 +12,8 @@ class Dot(NamedTuple):
     weights: str
     is_dynamic: bool = False
     """Whether each row of the source has a step and a zero point of its own."""
+    is_shifted: bool = False
+    """Whether the weights are all too small by one amount, which an offset for each row makes up for."""
 
     @property
     def depth(self) -> int:

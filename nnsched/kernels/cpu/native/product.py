@@ -41,6 +41,8 @@ class Product(NamedTuple):
     panel_bytes: int
     prefetch_step: int
     repeat: Repeat
+    offsets: Address
+    """For a shifted dot: an int32 for each row of each tile."""
     out: Output
 
 
@@ -55,12 +57,15 @@ def product(rows: int, columns: int, group: int, dot: dots.Dot, ending: Ending) 
         return [panel + column * size for panel in panels for column in range(columns)]
 
     @staged
-    def begin(weights: Value, panel_bytes: Value, source: Value, pixels: Value) -> Any:
+    def begin(weights: Value, panel_bytes: Value, source: Value, pixels: Value, offsets: Value) -> Any:
         first = [load(each, dot.sums) for each in across(weights, panel_bytes, vector_bytes)]
         sources = [source + pixel_offset(pixels, row, SOURCE) for row in range(rows)]
         if dot.is_dynamic:
             zeros = (splat(load_scalar(each + MINUS_ZERO, "int32")) for each in sources)
             return [[sums * zero for sums in first] for zero in zeros], sources
+        if dot.is_shifted:
+            terms = (splat(load_scalar(offsets + 4 * row, "int32")) for row in range(rows))
+            return [[sums + term for sums in first] for term in terms], sources
         return [first] * rows, sources
 
     @staged
@@ -95,8 +100,10 @@ def product(rows: int, columns: int, group: int, dot: dots.Dot, ending: Ending) 
                 start = p.weights + turn * p.repeat.weights + panel * p.panel_bytes
                 ahead = start + group * p.panel_bytes  # The next panel arrives while this one works.
                 for number in range(p.tiles):
-                    pixels = p.pixels + number * tile_bytes
-                    tile, sources = begin(start, p.panel_bytes, p.source + turn * p.repeat.source, pixels)
+                    pixels, offsets = p.pixels + number * tile_bytes, p.offsets + number * 4 * rows
+                    tile, sources = begin(
+                        start, p.panel_bytes, p.source + turn * p.repeat.source, pixels, offsets
+                    )
                     weights = start + sums_bytes
                     for tap in range(p.tap_count):
                         offset = int32_at(p.taps, tap)
