@@ -6,7 +6,7 @@ from nnsched.core.errors import DeadlineError, Error
 from nnsched.core.fence import Fence
 from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, Priority
 from nnsched.graph.types import Array
-from nnsched.kernels.cpu.native.scheduler import LATE, MAX_LINKS
+from nnsched.kernels.cpu.native.scheduler import LATE, MAX_LINKS, PRIORITY_SHIFT
 from nnsched.kernels.cpu.table import Frame, Table
 
 _NO_DEADLINE = 1 << 60
@@ -44,7 +44,8 @@ class Job(Fence):
     @property
     def rank(self) -> int:
         """The lowest goes first: by priority, then by deadline, and without one by arrival."""
-        return (Priority.HIGH - self.priority) // 10 << 61 | (self.deadline_ns or _NO_DEADLINE + self.arrival)
+        level = (Priority.HIGH - self.priority) // 10
+        return level << PRIORITY_SHIFT | (self.deadline_ns or _NO_DEADLINE + self.arrival)
 
     def failure(self, status: int) -> Error | None:
         if status == LATE:

@@ -53,8 +53,9 @@ _CLOSED = 1
 ASLEEP, SEMAPHORE, WORKER_WORDS = 0, 8, 16
 
 # A pool, in words. Its jobs follow. The first is a guest's: a thread that stands in for worker 0.
-JOBS_IN_USE, CLOSING, WORKERS, WORKER_COUNT, REAPER, POOL_WORDS = 0, 1, 2, 3, 8, 16
+JOBS_IN_USE, CLOSING, WORKERS, WORKER_COUNT, REAPER, POOL_WORDS = 0, 1, 2, 3, 8, 24
 """REAPER is a semaphore, posted for each job that ends while its worker has more to do."""
+TOP_PRIORITY, TOP_SEEN = 16, 17
 
 _PATIENCE = 1_000_000
 """Nanoseconds for which an idle thread looks for work before it sleeps."""
@@ -62,6 +63,9 @@ _POLLS = 32
 """After so many it offers its core, in case the thread that it waits for is queued behind it."""
 _LONGEST_WAIT = 20_000_000
 """Nanoseconds after which a job that is being passed over gets one task."""
+_LATELY = 200_000_000
+PRIORITY_SHIFT = 61
+"""The top bits of a rank are 0 for the highest priority."""
 GUEST = -1
 LAUNCH, RELEASE, STOP = range(3)
 
@@ -109,6 +113,20 @@ def _most_urgent(pool: int, number: int) -> int:
             if job and _pass_over(job):
                 starving = job
     return starving or best
+
+
+@subroutine
+def _gives_way(pool: int, job: int) -> bool:
+    """Whether work of a higher priority has run lately.
+
+    The threads that launch and collect it could otherwise wait a whole tick of the kernel for a core.
+    """
+    priority, time = int64_at(job, RANK) >> PRIORITY_SHIFT, now()
+    outranked = priority > int64_at(pool, TOP_PRIORITY) and time - int64_at(pool, TOP_SEEN) < _LATELY
+    if not outranked:
+        set_int64(pool, TOP_PRIORITY, priority)
+        set_int64(pool, TOP_SEEN, time)
+    return bool(outranked)
 
 
 @subroutine
@@ -247,7 +265,10 @@ def serve() -> Callable[[Shift], int]:
                 if announced:
                     atomic_store(own + 8 * ASLEEP, 0)
                 polls, announced = 0, False
+                gives_way = job != guests and _gives_way(p.pool, job)
                 if not _contribute(p.pool, job, worker):
+                    if gives_way:
+                        yield_core()
                     continue
                 if job == guests:
                     atomic_store(guests + 8 * ENDED, 1)
