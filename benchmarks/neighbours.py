@@ -40,7 +40,7 @@ async def main() -> None:
         await heartbeat("during runs on two threads", asyncio.gather(keep_running(), keep_running()))
 
         matrix = np.ones((256, 256), np.float32)
-        times = await interleaved(runs, rounds=9, between=lambda: matrix @ matrix)
+        times = await interleaved(runs, rounds=25, between=lambda: matrix @ matrix)
         print(f"After numpy matrix products, two threads are {ratio(*times):.2f} times as fast as one")
 
         await asyncio.sleep(0.5)

@@ -18,6 +18,8 @@ from nnsched.plan.support import ask
 from nnsched.runtime.calibration import calibrate
 
 LONG_SECONDS, TOLERANCE = 1e-3, 0.3
+PASSES = 4
+"""Over all the models, so that a slow spell of the machine does not fall on just one."""
 
 
 def encoder(tokens: int = 128, width: int = 384, heads: int = 6, blocks: int = 3) -> nnsched.Model:
@@ -65,13 +67,13 @@ def report(threads: int) -> bool:
         measured = calibrate([cpu])
         print(f"\nthreads: {threads}; calibration took {time.perf_counter() - start:.1f} s")
         print(f"{'milliseconds':32}{'measured':>12}{'nominal':>12}{'calibrated':>12}{'error':>8}")
-        for model in models():
-            net = runtime.compile_sync(model)
-            times = least_seconds(net), predicted(model, cpu, {}), predicted(model, cpu, measured)
+        nets = {model: runtime.compile_sync(model) for model in models()}
+        passes = [list(map(least_seconds, nets.values())) for _ in range(PASSES)]
+        for model, seconds in zip(nets, np.min(passes, axis=0), strict=True):
+            times = seconds, predicted(model, cpu, {}), predicted(model, cpu, measured)
             error = times[2] / times[0] - 1
             print(f"{model.name:32}{''.join(f'{each * 1e3:12.3f}' for each in times)}{error:+8.0%}")
             errors += [error] * (times[0] > LONG_SECONDS)
-            net.close()
     return all(abs(error) <= TOLERANCE for error in errors)
 
 

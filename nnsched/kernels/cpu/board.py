@@ -1,6 +1,7 @@
 """The native scheduler's memory, as Python sees it."""
 
 import ctypes
+import os
 import struct
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -43,6 +44,7 @@ class Board:
         self._words, self._address = self._memory.data.cast("q"), pages.address_of(self._memory)
         self._words[scheduler.WORKERS] = self._address + 8 * first_worker
         self._words[scheduler.WORKER_COUNT] = workers
+        self._words[scheduler.SPREADS] = 1 < workers <= len(os.sched_getaffinity(0))
         self.use_slots(GUEST_SLOT + 1)
         self._semaphores = [
             ctypes.c_void_p(self._address + 8 * (first_worker + number * WORKER_WORDS + scheduler.SEMAPHORE))

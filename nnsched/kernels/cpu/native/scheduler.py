@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 from nnsched.kernels.cpu.native.system import (
     call_kernel,
+    current_core,
     flush_denormals,
+    leave_core,
     now,
     pause,
     restore_mode,
@@ -50,10 +52,10 @@ _CLOSED = 1
 """Stands in for the successors of a job that has ended."""
 
 # A worker, in words.
-ASLEEP, SEMAPHORE, WORKER_WORDS = 0, 8, 16
+ASLEEP, CORE, SEMAPHORE, WORKER_WORDS = 0, 1, 8, 16
 
 # A pool, in words. Its jobs follow. The first is a guest's: a thread that stands in for worker 0.
-JOBS_IN_USE, CLOSING, WORKERS, WORKER_COUNT, REAPER, POOL_WORDS = 0, 1, 2, 3, 8, 24
+JOBS_IN_USE, CLOSING, WORKERS, WORKER_COUNT, SPREADS, REAPER, POOL_WORDS = 0, 1, 2, 3, 4, 8, 24
 """REAPER is a semaphore, posted for each job that ends while its worker has more to do."""
 TOP_PRIORITY, TOP_SEEN = 16, 17
 
@@ -89,6 +91,18 @@ def _wake(pool: int, job: int, wanted: int) -> None:
         if wanted > 0 and atomic_load(worker + 8 * ASLEEP) and compare_and_swap(worker + 8 * ASLEEP, 1, 0):
             sem_post(worker + 8 * SEMAPHORE)
             wanted -= 1
+
+
+@subroutine
+def _keep_apart(pool: int, own: int) -> None:
+    """Linux leaves two workers on one core if a thread spins on the other, as numpy's do after a product."""
+    core, workers = current_core(), int64_at(pool, WORKERS)
+    for other in range(workers, workers + 8 * WORKER_WORDS * int64_at(pool, WORKER_COUNT), 8 * WORKER_WORDS):
+        if other != own and int64_at(other, CORE) == core >= 0 and not atomic_load(other + 8 * ASLEEP):
+            leave_core(core)
+            break
+    if int64_at(own, CORE) != current_core():
+        set_int64(own, CORE, current_core())
 
 
 @subroutine
@@ -258,13 +272,16 @@ def serve() -> Callable[[Shift], int]:
         own = int64_at(p.pool, WORKERS) + 8 * WORKER_WORDS * worker
         if p.number == GUEST:
             _wake(p.pool, guests, _offer(guests, 0) - 1)
-        ended, polls, idle_since, announced = 0, 0, 0, False
+        ended, polls, idle_since, announced, looked = 0, 0, 0, False, 0
         while ended == 0:
             job = _most_urgent(p.pool, p.number)
             if job:
                 if announced:
                     atomic_store(own + 8 * ASLEEP, 0)
                 polls, announced = 0, False
+                if job != guests and int64_at(p.pool, SPREADS) and now() - looked > _PATIENCE:
+                    _keep_apart(p.pool, own)
+                    looked = now()
                 gives_way = job != guests and _gives_way(p.pool, job)
                 if not _contribute(p.pool, job, worker):
                     if gives_way:

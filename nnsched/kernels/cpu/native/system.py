@@ -11,6 +11,8 @@ from nnsched.kernels.simd.staging import builder, staged
 from nnsched.kernels.simd.value import I32, I64, Value, call, constant
 
 _FLUSH_DENORMALS = 0x8040
+_MASK_BYTES = 1024
+"""A bit for each core. Linux has at most 8192."""
 
 
 @staged
@@ -24,6 +26,20 @@ def now() -> Value:
 sem_wait = staged(lambda semaphore: call("sem_wait", I32, semaphore))
 sem_post = staged(lambda semaphore: call("sem_post", I32, semaphore))
 yield_core = staged(lambda: call("sched_yield", I32))
+current_core = staged(lambda: call("sched_getcpu", I32).to(I64))
+
+
+@staged
+def leave_core(core: Value) -> None:
+    """Moves this thread to another of the cores that it may use, if there is one. It stays free to return."""
+    allowed, others = (stack_slot(ir.ArrayType(I64, _MASK_BYTES // 8)) for _ in range(2))
+    own_mask = constant(0, I32), constant(_MASK_BYTES)
+    with builder().if_then(call("sched_getaffinity", I32, *own_mask, allowed).equals(0).ir):
+        call("sched_getaffinity", I32, *own_mask, others)
+        word = others + 8 * (core >> 6)
+        store(word, load_scalar(word, "int64") & ~(constant(1) << (core & 63)))
+        for mask in (others, allowed):
+            call("sched_setaffinity", I32, *own_mask, mask)
 
 
 @staged
