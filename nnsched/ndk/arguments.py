@@ -8,6 +8,7 @@ from nnsched.core.errors import BadDataError, BadStateError, require
 from nnsched.graph.types import Array, Shape, TensorType, is_known
 from nnsched.model.nnapi import Operand
 from nnsched.ndk.compilation import Compilation, Side
+from nnsched.ndk.footprints import Footprint
 from nnsched.ndk.memory import Memory
 from nnsched.ndk.model import check_operand
 from nnsched.ndk.pointers import bytes_at
@@ -27,6 +28,7 @@ class Arguments:
         self._compilation, self._side, self._declared = compilation, side, compilation.declared[side]
         self.given: dict[int, tuple[_Store, Shape] | None] = {}
         self._arrays: dict[int, Array] = {}
+        self.footprints: dict[int, Footprint] = {}
         self.padded = False
 
     def set_buffer(self, index: int, stated: Operand | None, buffer: int, length: int) -> None:
@@ -35,13 +37,21 @@ class Arguments:
             self._set(index, None, None)
             return
         self._set(index, (data := bytes_at(buffer, length), type_.shape), size)
+        self.footprints[index] = Footprint(None, buffer, self._touched(length, size))
         if length == size and (self._side == "input" or size <= _WORTH_COPYING):
             self._arrays[index] = np.ndarray(type_.extents, type_.dtype, data)
 
-    def set_memory(self, index: int, stated: Operand | None, memory: Memory, *region: int) -> None:
+    def set_memory(
+        self, index: int, stated: Operand | None, memory: Memory, offset: int, length: int
+    ) -> None:
         type_, size = self._type(index, stated, omitted=False)
-        store = memory.argument(self._compilation.port(self._side, index), type_.shape, *region)
+        store = memory.argument(self._compilation.port(self._side, index), type_.shape, offset, length)
         self._set(index, (store, type_.shape), size)
+        self.footprints[index] = memory.footprint(offset, self._touched(length, size))
+
+    def _touched(self, length: int, size: int | None) -> int:
+        """An output's padding may be overwritten. What an input's holds does not matter."""
+        return size if size and self._side == "input" else length
 
     def regions(self) -> list[Region | None]:
         for index in range(len(self._declared)):

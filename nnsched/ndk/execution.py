@@ -11,6 +11,7 @@ from nnsched.ndk.arguments import Arguments
 from nnsched.ndk.codes import DURATIONS, UNMEASURED
 from nnsched.ndk.compilation import Burst, Compilation
 from nnsched.ndk.event import Event
+from nnsched.ndk.footprints import require_apart
 from nnsched.ndk.handles import Handled
 from nnsched.ndk.memory import Memory
 from nnsched.ndk.pointers import null
@@ -102,6 +103,7 @@ class Execution(Handled):
         inputs, outputs = self._inputs.arrays(), self._outputs.arrays()
         if self._reusable or inputs is None or outputs is None:
             return None
+        require_apart(self._inputs.footprints, self._outputs.footprints)
         result = self._net.run_sync(*inputs, **self._options)
         for target, computed in zip(outputs, result, strict=True):
             if target.shape != computed.shape:
@@ -203,5 +205,7 @@ class Execution(Handled):
             self._launched, self._outcome = True, None
 
     def _bound(self) -> Binding:
-        self._binding = self._binding or self._net.bind(*self._inputs.regions(), out=self._outputs.regions())
+        if self._binding is None:
+            require_apart(self._inputs.footprints, self._outputs.footprints)
+            self._binding = self._net.bind(*self._inputs.regions(), out=self._outputs.regions())
         return self._binding

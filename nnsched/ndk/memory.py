@@ -3,11 +3,14 @@
 import ctypes
 import mmap
 import os
+import stat
 import struct
+from collections.abc import Hashable
 
 from nnsched.core.errors import BadDataError, Error, require
 from nnsched.graph.types import Array, Shape
 from nnsched.memory.shared import SharedMemory
+from nnsched.ndk.footprints import Footprint
 from nnsched.ndk.handles import Handled
 from nnsched.runtime import domains
 from nnsched.runtime.copying import copy_memory
@@ -20,6 +23,7 @@ _HARDWARE_BUFFER = struct.Struct("=4sIiI")
 class Memory(Handled):
     def __init__(self, store: SharedMemory | domains.Memory) -> None:
         self.store = store
+        self._file = _file_of(store)
 
     @classmethod
     def from_descriptor(cls, size: int, protection: int, fd: int, offset: int) -> "Memory":
@@ -50,6 +54,18 @@ class Memory(Handled):
         require(not offset and not length, "memory from a descriptor takes an offset and a length of zero")
         self.store.require_role(role, shape)
         return self.store
+
+    def footprint(self, offset: int, length: int) -> Footprint:
+        if isinstance(self.store, SharedMemory):
+            return Footprint(self._file, self.store.file_offset + offset, length)
+        return Footprint(self._file, 0, 1)
+
+
+def _file_of(store: SharedMemory | domains.Memory) -> Hashable:
+    """Equal for memories whose offsets name the same bytes. Each mapping of /dev/zero has its own."""
+    if isinstance(store, SharedMemory) and stat.S_ISREG((status := os.fstat(store.fileno())).st_mode):
+        return status.st_dev, status.st_ino
+    return store
 
 
 def _peek(address: int, length: int) -> bytes:

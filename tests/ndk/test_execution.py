@@ -1,4 +1,5 @@
 import ctypes
+import mmap
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -161,6 +162,34 @@ def test_an_unset_argument_completes_the_execution(way, side):
     do(f"Execution_set{side}", execution, 0, None, ROOM, 16)
     assert [launch(way, compilation, execution) for _ in range(2)] == [D, S]
     assert refusal("Execution_getOutputOperandRank", execution, 0) == S
+
+
+@each_way
+@pytest.mark.parametrize("kind", ["buffer", "memory"])
+@pytest.mark.parametrize(("offsets", "code"), [((0, 16, 32), OK), ((0, 12, 32), D), ((0, 16, 28), D)])
+def test_an_output_may_touch_another_argument_but_not_overlap_it(way, kind, offsets, code, tmp_path):
+    model = model_with(operand(4), operand(4), operand(4))
+    compilation = compiled(connect(model, [("NEG", [0], [1]), ("ABS", [0], [2])], [0], [1, 2]))
+    execution, room = ask("Execution_create", compilation), np.memmap(tmp_path / "room", "u1", "w+", 0, 48)
+    room[:16] = X.view(np.uint8)
+    with (tmp_path / "room").open("r+b") as file:
+        for side, index, at in zip(("Input", "Output", "Output"), (0, 0, 1), offsets, strict=True):
+            if kind == "buffer":
+                do(f"Execution_set{side}", execution, index, None, room[at:], 16)
+            else:
+                memory = ask("Memory_createFromFd", 16, mmap.PROT_READ | mmap.PROT_WRITE, file.fileno(), at)
+                do(f"Execution_set{side}FromMemory", execution, index, None, memory, 0, 16)
+    assert launch(way, compilation, execution) == code
+    assert room.view(np.float32).tolist() == [*X, *([*-X, *abs(X)] if code == OK else [0] * 8)]
+
+
+def test_an_output_may_lie_in_the_padding_of_an_input():
+    execution, room = ask("Execution_create", compiled()), np.tile(X, 2)
+    do("Execution_enableInputAndOutputPadding", execution, True)
+    do("Execution_setInput", execution, 0, None, room, 32)
+    do("Execution_setOutput", execution, 0, None, room[4:], 16)
+    do("Execution_compute", execution)
+    assert room.tolist() == [*X, *-X]
 
 
 @each_way
