@@ -3,8 +3,9 @@
     Model_addOperation(Model* model, OperationType type, uint32_t count, const uint32_t inputs[count])
     Execution_create(Compilation* compilation) -> Execution* execution
 
-Names lack the prefix ANeuralNetworks. A pointer may be null only if `?` follows its name. An array and its
-count make one argument for Python. What follows the arrow is written through a last pointer.
+Names lack the prefix ANeuralNetworks. A pointer may be null only if `?` follows it, and an array then only if
+it is empty. An array and its count make one argument for Python. What follows the arrow is written through a
+last pointer.
 """
 
 import re

@@ -46,9 +46,7 @@ def _entry(function: Function) -> Callable[..., int]:
     names = [name for _, name in function.c_parameters]
     counts = {each.count for each in parameters}
     readers = [_reader(each, names) for each in parameters if each.name not in counts]
-    required = [
-        at for at, each in enumerate(parameters) if each.is_pointer and not (each.optional or each.count)
-    ]
+    required = [at for at, each in enumerate(parameters) if each.is_pointer and not each.optional]
     required += [len(parameters)] if answer else []
     write, blank = (_writer(answer), _BLANKS.get(answer.base)) if answer else (None, None)
 

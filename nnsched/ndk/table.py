@@ -94,7 +94,7 @@ _ROWS: list[tuple[str, Callable[..., Any]]] = [
     ("Execution_compute(Execution* execution)", Execution.compute),
     ("Execution_burstCompute(Execution* execution, Burst* burst)", Execution.compute_in_burst),
     ("Execution_startCompute(Execution* execution) -> Event* event", Execution.start),
-    ("Execution_startComputeWithDependencies(Execution* execution, const Event* dependencies[count], "
+    ("Execution_startComputeWithDependencies(Execution* execution, const Event* dependencies[count]?, "
         "uint32_t count, uint64_t nanoseconds) -> Event* event", Execution.start_after),
     ("Execution_getOutputOperandRank(Execution* execution, int32_t index) -> uint32_t rank",
         Execution.output_rank),
@@ -115,7 +115,7 @@ _ROWS: list[tuple[str, Callable[..., Any]]] = [
     ("MemoryDesc_free(MemoryDesc* desc)", MemoryDesc.free),
     (f"MemoryDesc_addInputRole(MemoryDesc* desc, {_PORT}, float frequency)", MemoryDesc.add_input_role),
     (f"MemoryDesc_addOutputRole(MemoryDesc* desc, {_PORT}, float frequency)", MemoryDesc.add_output_role),
-    ("MemoryDesc_setDimensions(MemoryDesc* desc, uint32_t rank, const uint32_t dimensions[rank])",
+    ("MemoryDesc_setDimensions(MemoryDesc* desc, uint32_t rank, const uint32_t dimensions[rank]?)",
         MemoryDesc.set_dimensions),
     ("MemoryDesc_finish(MemoryDesc* desc)", MemoryDesc.finish),
 

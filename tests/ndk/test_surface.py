@@ -98,6 +98,21 @@ def test_each_null_that_is_required_is_reported(function, handles, caplog):
             assert outcome(function, handles[0], **{each.name: 0}) == NULL
 
 
+@pytest.mark.parametrize(
+    ("name", "array", "count", "code"),
+    [
+        ("Model_addOperation", "inputs", "inputCount", NULL),
+        ("Model_identifyInputsAndOutputs", "outputs", "outputCount", NULL),
+        ("Model_getSupportedOperationsForDevices", "devices", "count", NULL),
+        ("Compilation_createForDevices", "devices", "count", NULL),
+        ("MemoryDesc_setDimensions", "dimensions", "rank", OK),
+    ],
+)
+def test_most_arrays_must_not_be_null_even_if_they_are_empty(name, array, count, code, handles):
+    (function,) = [each for each in FUNCTIONS if each.name.endswith(name)]
+    assert outcome(function, handles[0], **{array: None, count: 0}) == code
+
+
 @each_function
 def test_a_stale_wrong_or_wild_handle_is_bad_data(function, handles, caplog):
     live, stale = handles
