@@ -5,12 +5,10 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from nnsched.core.errors import BadDataError, ResultCode
 from nnsched.devices.buffer import DeviceBuffer
 from nnsched.graph.types import Array, TensorType
-from nnsched.memory.pages import address_of
+from nnsched.memory.pages import aligned_empty
 from nnsched.memory.preference import device_preference
 
 if TYPE_CHECKING:
@@ -23,8 +21,7 @@ class SimulatedBuffer(DeviceBuffer):
     def __init__(self, device: SimulatedDevice, type_: TensorType) -> None:
         super().__init__(device, type_.dtype, type_.extents)
         alignment = device_preference(device.feature_level, device.profile.preference).alignment
-        room = np.zeros(self.nbytes + alignment, np.uint8)
-        self._array: Array = np.ndarray(self.shape, self.dtype, room, -address_of(room) % alignment)
+        self._array = aligned_empty(self.shape, self.dtype, alignment)
         self._deaths = device.deaths
 
     @property

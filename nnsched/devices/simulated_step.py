@@ -10,8 +10,6 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from nnsched.core.errors import Error, ResultCode
 from nnsched.core.fence import Fence
 from nnsched.core.levels import FeatureLevel
@@ -24,6 +22,7 @@ from nnsched.devices.prediction import compute_seconds
 from nnsched.devices.simulated_buffer import SimulatedBuffer
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Shape
+from nnsched.memory.pages import address_of, aligned_empty
 from nnsched.memory.preference import device_preference
 from nnsched.ops.inference import with_shapes
 
@@ -107,11 +106,10 @@ class SimulatedStep(BlockingStep):
         if isinstance(buffer := slot.on(self.device), SimulatedBuffer):
             return Slot(buffer.array)
         array = slot.array
-        if array is None or not array.size or array.ctypes.data % self._alignment == 0:
+        if array is None or not array.size or address_of(array) % self._alignment == 0:
             return Slot(array, slot.padding if self._level >= FeatureLevel.AIDL_1 else 0)
         self.device.misaligned_copies += 1  # Only the device's one thread comes here.
-        room = np.empty(array.nbytes + self._alignment, np.uint8)
-        copy = np.ndarray(array.shape, array.dtype, room, offset=-room.ctypes.data % self._alignment)
+        copy = aligned_empty(array.shape, array.dtype, self._alignment)
         copy[...] = array
         return Slot(copy)
 

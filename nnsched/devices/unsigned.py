@@ -9,7 +9,7 @@ from nnsched.core.fence import Fence
 from nnsched.devices.interface import PreparedStep, Request, Slot
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Array
-from nnsched.memory import pages
+from nnsched.memory.pages import aligned_empty
 from nnsched.model.delegate import flip_sign
 
 
@@ -57,8 +57,4 @@ class _UnsignedStep(PreparedStep):
 
 
 def _unsigned_copy(signed: Array | None) -> Array | None:
-    if signed is None:
-        return None
-    room = np.empty(signed.size + pages.ALIGNMENT, np.uint8)
-    start = -pages.address_of(room) % pages.ALIGNMENT
-    return flip_sign(signed, np.ndarray(signed.shape, np.uint8, room, start))
+    return None if signed is None else flip_sign(signed, aligned_empty(signed.shape, np.dtype(np.uint8)))

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-import numpy as np
-
 from nnsched.core.fence import Fence
 from nnsched.devices.interface import PreparedStep, Request, Slot
 from nnsched.graph.graph import Graph, Operation
 from nnsched.graph.types import Array
-from nnsched.memory.pages import address_of
+from nnsched.memory.pages import address_of, aligned_empty
 from nnsched.ops.registry import signature_of
 
 
@@ -73,8 +71,7 @@ def _aligned(value: Array, alignment: int) -> Array:
     if value.flags.c_contiguous and address_of(value) % alignment == 0:
         array = value.view()
     else:
-        room = np.empty(value.nbytes + alignment, np.uint8)
-        array = np.ndarray(value.shape, value.dtype, room, -address_of(room) % alignment)
+        array = aligned_empty(value.shape, value.dtype, alignment)
         array[...] = value
     array.flags.writeable = False
     return array

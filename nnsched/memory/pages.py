@@ -1,12 +1,14 @@
 """Private memory to compute in."""
 
 import ctypes
+import math
 import mmap
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
-from nnsched.graph.types import Array
+from nnsched.graph.types import Array, Extents
 
 ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
@@ -15,6 +17,11 @@ _HUGE_PAGE = 2 << 20
 def address_of(array: Array) -> int:
     """Reads the field that follows the object's header in numpy's C API. `array.ctypes` is far slower."""
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
+def aligned_empty(shape: Extents, dtype: np.dtype[Any], alignment: int = ALIGNMENT) -> Array:
+    raw = np.empty(math.prod(shape) * dtype.itemsize + alignment, np.uint8)
+    return np.ndarray(shape, dtype, raw, -address_of(raw) % alignment)
 
 
 def allocate(size: int) -> Array:
