@@ -111,7 +111,7 @@ class WorkQueue:
                 work.request.checkpoint()
                 work.request.started = work.request.started or time.monotonic()
                 execute(work.request)
-            except Exception as failure:
+            except BaseException as failure:  # SystemExit would end the thread, and leave all waiting.
                 work.done.fail(as_error(failure))
             else:
                 work.done.signal()

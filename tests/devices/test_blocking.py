@@ -1,3 +1,4 @@
+import sys
 import threading
 
 import pytest
@@ -78,6 +79,13 @@ def test_work_waits_for_its_fences_without_holding_up_the_rest(busy):
     ready.signal()
     assert busy.finish() == ["free", "fenced"]
     assert busy.fences[2].error is error
+
+
+def test_work_that_tries_to_exit_fails_and_the_thread_serves_on(busy):
+    exiting = busy.queue.submit(lambda _: sys.exit(3), Request((), ()), ())
+    busy.submit("next")
+    assert busy.finish() == ["next"]
+    assert str(exiting.error) == "SystemExit: 3"
 
 
 def test_the_last_user_to_close_ends_the_thread(busy):
