@@ -180,6 +180,18 @@ async def test_a_run_that_is_cancelled_on_the_gpu_leaves_the_callers_memory_alon
         assert (out == 1).all()
 
 
+def test_a_run_that_is_stopped_before_its_launch_leaves_its_graph_for_the_next(device, gpu):
+    device.open()
+    with closing(device), closing(device.prepare(squarer(None).graph, PrepareOptions())) as prepared:
+        stopped, record = Request([Slot(X)], [Slot()]), gpu.cuGraphCreate
+        gpu.cuGraphCreate = lambda flags: (stopped.stop.settle(nnsched.Error("unwanted")), record(flags))[1]
+        with pytest.raises(nnsched.Error, match="unwanted"):
+            prepared.submit(stopped, ()).wait_sync()
+        prepared.submit(Request([Slot(X)], [result := Slot()]), ()).wait_sync()
+    assert (result.array == -(X**2)).all()
+    assert gpu.calls["cuGraphInstantiate"] == gpu.calls["cuGraphLaunch"] == 1
+
+
 def test_priorities_choose_streams_and_events_time_the_graph(device, gpu):
     with nnsched.Runtime([device], strict=True) as runtime:
         net = runtime.compile_sync(squarer())
@@ -190,7 +202,11 @@ def test_priorities_choose_streams_and_events_time_the_graph(device, gpu):
 
 @pytest.mark.parametrize(
     ("change", "code"),
-    [({"capacity": 0}, ResultCode.OUT_OF_MEMORY), ({"lost": "ECC_UNCORRECTABLE"}, ResultCode.DEAD_OBJECT)],
+    [
+        ({"capacity": 0}, ResultCode.OUT_OF_MEMORY),
+        ({"lost": "ECC_UNCORRECTABLE"}, ResultCode.DEAD_OBJECT),
+        ({"lost": "MPS_CLIENT_TERMINATED"}, ResultCode.DEAD_OBJECT),
+    ],
 )
 def test_a_gpu_that_is_full_or_lost_is_a_reported_fallback(device, gpu, change, code):
     with nnsched.Runtime([device, CpuDevice(threads=1)]) as runtime:

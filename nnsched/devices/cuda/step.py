@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from nnsched.core.errors import Error
 from nnsched.core.fence import Fence, all_of
 from nnsched.devices.blocking import BlockingDevice
 from nnsched.devices.cuda.driver import Handle
@@ -116,11 +117,7 @@ class CudaStep(PreparedStep):
             _wait(wait_for, request)
         with driver:
             shaped = self._for(request)
-            try:
-                replay = shaped.idle.pop()
-            except IndexError:
-                replay = Replay(self._device, self._heap, shaped.listing)
-            request.checkpoint()
+            replay = self._replay_for(shaped, request)
             replay.launch(request, [each.event for each in earlier if each.event])
             run.event = replay.done
             run.writes_host |= any(map(replay.goes_to_host, request.outputs))
@@ -134,6 +131,19 @@ class CudaStep(PreparedStep):
             replay.deliver(request)
         finally:
             shaped.idle.append(replay)
+
+    def _replay_for(self, shaped: _Specialisation, request: Request) -> Replay:
+        """Recording one is slow, so it is kept even if the run has been stopped meanwhile."""
+        try:
+            replay = shaped.idle.pop()
+        except IndexError:
+            replay = Replay(self._device, self._heap, shaped.listing)
+        try:
+            request.checkpoint()
+        except Error:
+            shaped.idle.append(replay)
+            raise
+        return replay
 
     def _for(self, request: Request) -> _Specialisation:
         shapes = [slot.shape for slot in request.inputs]
