@@ -75,9 +75,8 @@ class _Server:
 
 def main() -> None:
     descriptor, application = map(int, sys.argv[1:])
-    ctypes.CDLL(None).prctl(
-        _PR_SET_PDEATHSIG, signal.SIGKILL
-    )  # A driver that hangs would miss an end of file.
+    # A driver that hangs would miss an end of file.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() == application:
         os.set_inheritable(descriptor, False)
         _Server(Channel(socket.socket(fileno=descriptor))).serve()

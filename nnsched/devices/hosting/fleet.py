@@ -72,7 +72,7 @@ class Fleet:
                     link.kill()
                     link.close()
                 raise
-            for link in links:
+            for link in sorted(links, key=lambda link: link.lost.done()):  # Healing needs one that serves.
                 self._enlist(link)
             return description
 
