@@ -20,7 +20,7 @@ class SharedMemory:
     """
 
     def __init__(self, size: int, alignment: int = MINIMUM.alignment) -> None:
-        require(size > 0, f"shared memory needs a positive size, not {size}")
+        size = _checked_size(size)
         # A mapping starts on a page, so a larger alignment is found by skipping whole pages.
         mapped = size + max(MemoryPreference(alignment, 1).alignment - mmap.PAGESIZE, 0)
         try:
@@ -37,8 +37,8 @@ class SharedMemory:
     @classmethod
     def from_fd(cls, descriptor: int, size: int, offset: int = 0, *, writable: bool = True) -> Self:
         """Maps `size` bytes of a file from `offset` on, through a duplicate of the descriptor."""
-        require(isinstance(size, int) and size > 0, f"shared memory needs a positive size, not {size!r}")
-        require(isinstance(offset, int) and offset >= 0, f"{offset!r} is not an offset into a file")
+        require(isinstance(offset, int | np.integer) and offset >= 0, f"{offset!r} is no offset into a file")
+        size, offset = _checked_size(size), int(offset)
         skipped, access = offset % mmap.PAGESIZE, mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
         memory = cls.__new__(cls)
         try:
@@ -78,6 +78,12 @@ class SharedMemory:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _checked_size(size: int) -> int:
+    valid = isinstance(size, int | np.integer) and size > 0
+    require(valid, f"shared memory needs a positive size in whole bytes, not {size!r}")
+    return int(size)
 
 
 def _map_anonymous_file(size: int) -> tuple[int, mmap.mmap]:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from nnsched.core.errors import BadDataError, BadStateError, Error, ResultCode
@@ -60,6 +61,20 @@ def test_an_impossible_size_is_out_of_memory(size):
         SharedMemory(size)
     assert raised.value.code is ResultCode.OUT_OF_MEMORY
     assert descriptors() <= before
+
+
+def test_a_size_is_any_whole_number_above_zero():
+    with (
+        SharedMemory(np.int64(8)) as memory,
+        SharedMemory.from_fd(memory.fileno(), np.int64(4), np.int64(4)) as half,
+    ):
+        half.view(0, 4)[:] = 1
+        assert memory.view(0, 8).tolist() == [0] * 4 + [1] * 4
+        for size in (0, 2.5, "8", None):
+            with pytest.raises(BadDataError, match="positive size"):
+                SharedMemory(size)
+            with pytest.raises(BadDataError, match="positive size"):
+                SharedMemory.from_fd(memory.fileno(), size)
 
 
 @pytest.mark.parametrize(("offset", "length"), [(-1, 2), (9, 2), (4, -1), (11, 0)])
