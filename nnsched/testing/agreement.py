@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 
 from nnsched.core.errors import Error
@@ -11,7 +10,7 @@ from nnsched.graph.graph import Operation
 from nnsched.ops.reference import run_operation
 from nnsched.plan.support import ask
 from nnsched.testing.graphs import Sample, random_graph
-from nnsched.testing.trial import blaming, difference, rounding, run_on, sequences
+from nnsched.testing.trial import blaming, difference, opened, rounding, run_on, sequences
 
 _UNITS_IN_SEQUENCE = 16
 """For 8 bits. Along a sequence, later operations magnify the rounding of earlier ones."""
@@ -32,8 +31,7 @@ def check_device(device: Device, seeds: Iterable[int] = range(100), *, timeout: 
     within `timeout` seconds, and write to nothing but its outputs.
     """
     checked, declined = Counter[str](), Counter[str]()
-    device.open()
-    with closing(device):
+    with opened(device, timeout):
         for seed in seeds:
             sample = random_graph(seed)
             with blaming(f"{device.name}, seed {seed}"):

@@ -6,7 +6,6 @@ follows the device: it computes each operation from the values that the device i
 
 from collections import ChainMap, Counter
 from collections.abc import Mapping, MutableMapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +20,17 @@ from nnsched.ops.reference import run_graph
 from nnsched.plan.support import ask
 from nnsched.runtime.arguments import compile_shapes, names_of
 from nnsched.testing.agreement import Agreement
-from nnsched.testing.trial import Values, blaming, boundary, difference, distance, rounding, run_on, sequences
+from nnsched.testing.trial import (
+    Values,
+    blaming,
+    boundary,
+    difference,
+    distance,
+    opened,
+    rounding,
+    run_on,
+    sequences,
+)
 
 _CUTS = 12
 """At so many points along a sequence, all of it up to there is run as one step."""
@@ -43,8 +52,7 @@ def check_model(device: Device, model: Model, inputs: Sequence[Array], *, timeou
         graph = _fitted(model, inputs)
     values = dict(zip(graph.inputs, (*inputs, *model.state), strict=True))
     checked, declined = Counter[str](), Counter[str]()
-    device.open()
-    with closing(device), blaming(f"{model.name} on {device.name}"):
+    with opened(device, timeout), blaming(f"{model.name} on {device.name}"):
         for taken, operations in sequences(graph, ask(device, graph)):
             (checked if taken else declined).update(operation.kind for operation in operations)
             if taken:

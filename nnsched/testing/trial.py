@@ -1,5 +1,6 @@
 """Runs some of a graph's operations as one step on a device, and holds the results against others."""
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import groupby
@@ -23,6 +24,19 @@ _FLOAT32_ROUNDING, _FLOAT16_ROUNDING = 2e-4, 5e-3
 """Of a tensor's largest magnitude, or of 1. The second is five units in float16's last place."""
 _GUARD_BYTE, _GUARD_LENGTH = 0x7F, 256
 """As a float the byte is vast, so an output that reads it, or is never written, stands out."""
+
+
+@contextmanager
+def opened(device: Device, timeout: float) -> Iterator[None]:
+    """A device that hangs in a run may hang in `close` too, which must not hold back the report."""
+    device.open()
+    try:
+        yield
+    except BaseException:
+        (closer := threading.Thread(target=device.close, name="nnsched close", daemon=True)).start()
+        closer.join(min(timeout, threading.TIMEOUT_MAX))
+        raise
+    device.close()
 
 
 @contextmanager

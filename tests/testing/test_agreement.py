@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
@@ -6,6 +8,7 @@ from nnsched.core.errors import Error
 from nnsched.devices import BlockingDevice, BlockingStep, SimulatedDevice
 from nnsched.ops.reference import run_graph
 from nnsched.testing import check_device
+from tests.fakes import PATIENCE
 
 
 class Flawed(BlockingDevice):
@@ -70,3 +73,13 @@ def test_a_flaw_that_needs_several_operations_is_found():
 def test_a_device_that_hangs_fails():
     with pytest.raises(Error, match=r"seed 0: operation 0 .*not signalled within"):
         check_device(Flawed(lambda request: request.stop.wait_sync(), lambda _: True), timeout=0.01)
+
+
+def test_a_hang_is_reported_even_if_the_device_promised_to_stop():
+    ended, waits = threading.Event(), []
+    device = Flawed(lambda _: waits.append(ended.wait(PATIENCE)), lambda _: True)
+    device.stops_promptly = True
+    with pytest.raises(Error, match="not signalled within"):
+        check_device(device, timeout=0.05)
+    assert not waits
+    ended.set()
