@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from nnsched import ModelBuilder
+from nnsched import BadDataError, ModelBuilder
 from nnsched.kernels.cpu.lowering import prepared
-from tests.kernels.guarded import check
+from tests.kernels.guarded import check, run_guarded
 from tests.kernels.test_rules import CODINGS, check_one
 
 
@@ -101,3 +101,16 @@ def test_a_transposed_convolution_with_gaps(padding):
     b, rng = ModelBuilder(), np.random.default_rng(0)
     weights, bias = rng.standard_normal((4, 1, 2, 5), np.float32), rng.standard_normal(4, np.float32)
     check(b.build(b.transpose_conv_2d(b.input("x", (2, 3, 4, 5)), weights, bias, stride=3, padding=padding)))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize(("axis", "shape"), [(0, (7, 4, 5)), (1, (2, 9, 3)), (-1, (3, 4, 2))])
+def test_gathering_elements_is_native_and_checks_its_indices(axis, shape, dtype):
+    b, rng, extent = ModelBuilder(), np.random.default_rng(0), (3, 4, 5)[axis]
+    model = b.build(b.gather_elements(b.input("x", (3, 4, 5)), b.input("at", shape, dtype), axis=axis))
+    data, indices = rng.random((3, 4, 5), np.float32), rng.integers(-extent, extent, shape, dtype)
+    table = check(model, [data, indices], threads=2)
+    for beyond in (extent, -extent - 1):
+        indices[-1, -1, -1] = beyond
+        with pytest.raises(BadDataError, match=f"out of range for an extent of {extent}"):
+            run_guarded(table, [data, indices])

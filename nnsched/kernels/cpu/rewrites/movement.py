@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnsched.graph.quantization import scales
+from nnsched.graph.types import Kind, TensorType
 from nnsched.kernels.cpu.places import Site, all_real
 from nnsched.kernels.cpu.rewrites.draft import FLOAT, Draft, Rewrite
 from nnsched.kernels.cpu.rewrites.layouts import channels_last
 from nnsched.ops.families.resize import nearest_sources
-from nnsched.ops.movement import zero_of
+from nnsched.ops.movement import axis_of, replaced, zero_of
 from nnsched.ops.signature import Call
 
 Margins = Sequence[tuple[int, int]]
@@ -78,6 +79,22 @@ def _embedding(draft: Draft, site: Site) -> bool:
     return True
 
 
+def _gather_elements(draft: Draft, site: Site) -> bool:
+    """With its axis last, it is a GATHER in which each row has indices of its own."""
+    (data, indices), shape, axis = site.operation.reads, site.call.shape(1), axis_of(site.call)
+    extent, last = site.call.shape()[axis], len(shape) - 1
+    within = replaced(shape, axis, extent)
+    data = data if within == site.call.shape() else sliced(draft, data, *map(slice, within))
+    zero, count = (draft.constant(np.array(each, site.call.input(1).dtype)) for each in (0, extent))
+    negative = draft.add("LESS", indices, zero, to=TensorType(Kind.BOOL, None))
+    indices = draft.add("SELECT", negative, draft.add("ADD", indices, count), indices, to=site.call.input(1))
+    order = (*range(axis), *range(axis + 1, last + 1), axis)
+    rows = (draft.add("TRANSPOSE", each, perm=order) for each in (data, indices))
+    picked = draft.add("GATHER", *rows, axis=last, batch_dims=last)
+    draft.add("TRANSPOSE", picked, to=site.result, perm=tuple(np.argsort(order).tolist()))
+    return True
+
+
 def _fill(draft: Draft, site: Site) -> bool:
     value = draft.add("RESHAPE", site.source(), shape=())
     draft.add("BROADCAST_TO", value, to=site.result, shape=site.call.output.extents)
@@ -100,6 +117,7 @@ REWRITES: dict[str, Rewrite] = {
     "BATCH_TO_SPACE_ND": _on_images(_batch_to_space),
     "RESIZE_NEAREST_NEIGHBOR": _on_images(_nearest_integers),
     "EMBEDDING_LOOKUP": _embedding,
+    "GATHER_ELEMENTS": _gather_elements,
     "FILL": _fill,
     "ZEROS_LIKE": _zeros_like,
 }
