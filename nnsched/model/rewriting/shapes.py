@@ -243,6 +243,14 @@ def _range(node: Node) -> Dims:
     return (_dim(node["limit"] if counts else None),)
 
 
+def _fourier(node: Node) -> Dims:
+    length, halves = _dim(node["length"]), node["onesided"] and not node["inverse"]
+    bins = length if not halves else length // 2 + 1 if isinstance(length, int) else unknown()
+    late = isinstance(node["axis"], Value)
+    dims = _fresh(node.source.rank) if late else _with(node.source.dims, node["axis"], bins)
+    return *dims[:-1], 1 if node["onesided"] and node["inverse"] else 2
+
+
 def _channels_last(rule: Callable[[Node], Dims]) -> Callable[[Node], Dims]:
     return lambda node: _fresh(4) if node["nchw"] else rule(node)
 
@@ -292,5 +300,6 @@ _RULES: dict[str, Callable[[Node], Dims | None]] = {
     "WHERE": lambda node: (unknown(), node.source.rank),
     "TOPK_V2": lambda node: _with(node.source.dims, -1, _dim(node["k"])),
     "RESAMPLE": lambda node: _with(node.source.dims, node["axis"], _dim(node["size"])),
+    "DFT": _fourier,
     "POOL_1D": lambda node: _with(node.source.dims, node["axis"], unknown()),
 }

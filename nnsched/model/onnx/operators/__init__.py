@@ -17,6 +17,7 @@ from nnsched.model.onnx.operators import (
     recurrent,
     reduction,
     resizing,
+    spectra,
 )
 
 _BY_FUNCTION_BODY = (
@@ -41,4 +42,5 @@ CONVERTERS: dict[str, Converter] = {
     **recurrent.CONVERTERS,
     **reduction.CONVERTERS,
     **resizing.CONVERTERS,
+    **spectra.CONVERTERS,
 }

@@ -1,0 +1,46 @@
+"""The discrete Fourier transform. A last axis holds the real parts, or the real and the imaginary."""
+
+import numpy as np
+
+from nnsched.core.errors import require
+from nnsched.graph.types import Array, Extents
+from nnsched.ops.movement import axis_of, replaced
+from nnsched.ops.numeric import F16, F32, uniform_types
+from nnsched.ops.signature import Attr, Call, Param, Signature, largest_operand
+
+
+def _shapes(call: Call) -> list[Extents]:
+    shape, axis, length = call.shape(), axis_of(call), call["length"]
+    require(axis < len(shape) - 1, "the last axis holds the parts of each number, and cannot be transformed")
+    parts = (1, 2) if not call["onesided"] else (2,) if call["inverse"] else (1,)
+    wanted = " or ".join(map(str, parts))
+    require(shape[-1] in parts, f"the last axis must have an extent of {wanted}, not {shape[-1]}")
+    require(length > 0 and shape[axis] > 0, "the length must be positive")
+    if call["onesided"] and call["inverse"]:
+        return [(*replaced(shape, axis, length)[:-1], 1)]
+    return [(*replaced(shape, axis, length // 2 + 1 if call["onesided"] else length)[:-1], 2)]
+
+
+def _transform(call: Call, parts: Array) -> Array:
+    """The input is cut to the length, or padded with zeros."""
+    wide = np.ascontiguousarray(parts, np.float64)
+    numbers = (wide.view(np.complex128) if parts.shape[-1] == 2 else wide)[..., 0]
+    forward, inverse = (np.fft.rfft, np.fft.irfft) if call["onesided"] else (np.fft.fft, np.fft.ifft)
+    result = (inverse if call["inverse"] else forward)(numbers, call["length"], axis_of(call))
+    return np.ascontiguousarray(result)[..., None].view(np.float64)
+
+
+SIGNATURES = (
+    Signature(
+        name="DFT",
+        inputs="input",
+        attrs={
+            **dict.fromkeys(("axis", "length"), Attr(Param.INT)),
+            **dict.fromkeys(("inverse", "onesided"), Attr(Param.BOOL, False)),
+        },
+        types=uniform_types({}, F32, F16),
+        shapes=_shapes,
+        reference=_transform,
+        work=lambda call: largest_operand(call) * int(call["length"]).bit_length(),
+    ),
+)
