@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
@@ -19,6 +20,21 @@ _app = typer.Typer(
 _WITH_A_MODEL = run.run, explain.explain, verify.verify, bench.bench, warm.warm
 for _command in (demo.demo, *_WITH_A_MODEL, devices.devices, check.check, build_abi.build_abi):
     _app.command()(_command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version  # It is slow to import.
+
+        terminal.say(f"nnsched {version('nnsched')}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -7,13 +7,15 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from nnsched.cli import options, terminal
-from nnsched.cli.files import random_inputs, read_inputs
+from nnsched.cli import feeding, options, terminal
+from nnsched.cli.pictures import normalization_from
 
 
 def bench(
     model: options.ModelArgument,
     inputs: options.InputsArgument = None,
+    mean: options.MeanOption = None,
+    std: options.StdOption = None,
     runs: Annotated[int, typer.Option(min=1, help="How many runs to time.")] = 100,
     warmup: Annotated[int, typer.Option(min=0, help="How many to make before those.")] = 5,
     devices: options.DevicesOption = None,
@@ -30,9 +32,11 @@ def bench(
     with options.set_up(
         model, devices, placement, goal, calibrate, threads=threads, signature=signature, shapes=shapes
     ) as setup:
+        loading = time.perf_counter() - started
+        setup, arrays = feeding.from_files_or_random(setup, inputs, normalization_from(mean, std))
+        started = time.perf_counter()
         net = setup.compile()
-        compiling = time.perf_counter() - started
-        arrays = read_inputs(inputs, net.inputs) if inputs else random_inputs(net.inputs)
+        compiling = loading + time.perf_counter() - started
         with (
             options.tracing(trace_file, setup.runtime.devices) as trace,
             terminal.counting("Running", range(warmup + runs)) as rounds,

@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from nnsched.cli import options, page, plan_text, terminal
+from nnsched.cli import feeding, options, page, plan_text, terminal
 from nnsched.cli.files import write_text
+from nnsched.cli.pictures import normalization_from
 from nnsched.cli.report import Json, measured_report, operations_of, predicted_report
 from nnsched.cli.wording import Wording, counted
 from nnsched.core.errors import require
@@ -17,6 +18,8 @@ from nnsched.core.errors import require
 def explain(
     model: options.ModelArgument,
     inputs: options.InputsArgument = None,
+    mean: options.MeanOption = None,
+    std: options.StdOption = None,
     devices: options.DevicesOption = None,
     placement: options.PlacementOption = options.Placement.COST,
     goal: options.GoalOption = options.Goal.FAST_SINGLE_ANSWER,
@@ -39,14 +42,19 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole plan as JSON.")] = False,
 ) -> None:
     """Show how a model is split over devices, and why."""
-    require(measure or not inputs, "inputs are used only with --measure")
+    normalization = normalization_from(mean, std)
+    require(measure or not (inputs or normalization), "inputs are used only with --measure")
     with options.set_up(
         model, devices, placement, goal, calibrate, threads=threads, signature=signature, shapes=shapes
     ) as setup:
         names = [device.name for device in setup.runtime.devices]
         for name in required or ():
             require(name in names, f"--require-device {name}: the devices are {', '.join(names)}")
-        report = measured_report(setup, inputs or ()) if measure else predicted_report(setup)
+        if measure:
+            report = measured_report(*feeding.from_files_or_random(setup, inputs, normalization))
+        else:
+            feeding.note_open_extents(setup)
+            report = predicted_report(setup)
     if html is not None:
         write_text(html, page.render(report))
     if as_json:

@@ -3,6 +3,7 @@
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from nnsched.cli import terminal
 from nnsched.cli.pictures import Normalization, read_picture
 from nnsched.core.errors import BadDataError, Error, FileError, concerning, require
-from nnsched.graph.types import Array
+from nnsched.graph.types import Array, Shape
 from nnsched.runtime.tensors import Named, TensorInfo
 
 
@@ -29,9 +30,15 @@ def _handling(path: Path, action: str = "read") -> Iterator[None]:
 
 
 def read_inputs(
-    paths: Sequence[Path], infos: Named[TensorInfo], normalization: Normalization | None = None
+    paths: Sequence[Path],
+    infos: Named[TensorInfo],
+    open_shapes: Sequence[Shape],
+    normalization: Normalization | None,
 ) -> list[Array]:
-    """Archives supply the inputs that they name, and the other files the rest, in order."""
+    """Archives supply the inputs that they name, and the other files the rest, in order.
+
+    A picture keeps its own size where its input's open shape has None.
+    """
     found: dict[int, Array] = {}
     others = [path for path in paths if path.suffix.lower() != ".npz"]
     for path in paths:
@@ -46,7 +53,8 @@ def read_inputs(
     for at, path in zip(missing, others, strict=True):
         with _handling(path):
             if path in pictures:
-                found[at] = read_picture(path, infos[at], normalization)
+                info = replace(infos[at], type=infos[at].type.with_shape(open_shapes[at]))
+                found[at] = read_picture(path, info, normalization)
             else:  # Mapped, so that a damaged header cannot ask for a vast allocation.
                 found[at] = _fitted(np.array(np.lib.format.open_memmap(path, "r")), infos[at])
     return [found[at] for at in range(len(infos))]
@@ -80,6 +88,8 @@ def _fitted(array: Array, info: TensorInfo) -> Array:
     """With the axes of extent 1 that the input has, and in its type if the meaning is beyond doubt."""
     if info.type.is_static and array.squeeze().shape == tuple(n for n in info.type.extents if n != 1):
         array = array.reshape(info.type.extents)
+    elif info.shape and array.ndim == len(info.shape) - 1 and info.shape[0] in (1, None):
+        array = array[None]
     if array.dtype == info.dtype:
         return array
     if array.dtype.kind == "f" and (info.is_quantized or info.dtype.kind == "f"):

@@ -45,6 +45,8 @@ InputsArgument = Annotated[
     list[Path] | None,
     typer.Argument(help="Pictures or .npy files in order, or .npz files by name."),
 ]
+MeanOption = Annotated[str | None, typer.Option(metavar="M[,M,M]", help="Subtract this from pixels.")]
+StdOption = Annotated[str | None, typer.Option(metavar="S[,S,S]", help="Then divide them by this.")]
 DevicesOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -113,7 +115,6 @@ def set_up(
     shapes: Sequence[str] | None = None,
 ) -> Iterator[Setup]:
     chosen = [device_named(text, threads=threads) for text in devices or ["cpu"]]
-    require(len({device.name for device in chosen}) == len(chosen), "two of the devices have the same name")
     named = dict(map(_named_shape, shapes)) if shapes else None
     model = load(path, signature=signature)
     with Runtime(chosen) as runtime:

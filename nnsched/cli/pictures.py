@@ -68,7 +68,9 @@ def _open(path: Path) -> "Image":
         raise BadDataError("it is not a picture, a .npy file or a .npz file") from None
     # Converting deep grey would clip it rather than scale it. Pillow gives some 16-bit files 32 bits.
     if picture.mode.startswith("I;16") or (picture.mode == "I" and container in ("PNG", "PPM")):
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        deep = np.asarray(picture)
+        alpha = np.where(deep == picture.info.get("transparency", -1), 0, 255)
+        picture = Image.fromarray(np.dstack([deep >> 8, alpha]).astype(np.uint8))
     require(picture.mode not in ("I", "F"), "its 32-bit pixels have no fixed range; give them as a .npy file")
     return picture.convert("RGBA")
 

@@ -5,12 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 from nnsched.cli import terminal
-from nnsched.cli.files import random_inputs, read_inputs
 from nnsched.cli.options import Placement, Setup, is_simulated
 from nnsched.core.errors import BadDataError, concerning
 from nnsched.core.levels import FeatureLevel
@@ -39,10 +37,9 @@ def predicted_report(setup: Setup) -> Json:
     return report
 
 
-def measured_report(setup: Setup, paths: Sequence[Path]) -> Json:
+def measured_report(setup: Setup, inputs: Sequence[Array]) -> Json:
     net = setup.compile()
     report = _report(setup, net.plan)
-    inputs = read_inputs(paths, net.inputs) if paths else random_inputs(net.inputs)
     report["measured_seconds"], trace = _measure(net, inputs)
     starts, lengths = defaultdict(list), defaultdict(list)
     for run in trace.runs:

@@ -7,8 +7,8 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from nnsched.cli import options, terminal
-from nnsched.cli.files import read_inputs, read_labels, write_outputs
+from nnsched.cli import feeding, options, terminal
+from nnsched.cli.files import read_labels, write_outputs
 from nnsched.cli.pictures import normalization_from
 from nnsched.core.errors import BadDataError
 from nnsched.graph.types import Array
@@ -21,8 +21,8 @@ _FEW = 16
 def run(
     model: options.ModelArgument,
     inputs: options.InputsArgument = None,
-    mean: Annotated[str | None, typer.Option(metavar="M[,M,M]", help="Subtract this from pixels.")] = None,
-    std: Annotated[str | None, typer.Option(metavar="S[,S,S]", help="Then divide them by this.")] = None,
+    mean: options.MeanOption = None,
+    std: options.StdOption = None,
     labels: Annotated[Path | None, typer.Option(metavar="FILE", help="Class names, one a line.")] = None,
     top: Annotated[int, typer.Option(min=1, help="How many classes to show.")] = 5,
     output: Annotated[
@@ -33,16 +33,17 @@ def run(
     goal: options.GoalOption = options.Goal.FAST_SINGLE_ANSWER,
     calibrate: options.CalibrateOption = False,
     threads: options.ThreadsOption = None,
+    shapes: options.ShapesOption = None,
     signature: options.SignatureOption = None,
     trace_file: options.TraceOption = None,
 ) -> None:
     """Run a model once, and show or save its outputs."""
     normalization, names = normalization_from(mean, std), read_labels(labels) if labels else []
     with options.set_up(
-        model, devices, placement, goal, calibrate, threads=threads, signature=signature
+        model, devices, placement, goal, calibrate, threads=threads, signature=signature, shapes=shapes
     ) as setup:
+        setup, arrays = feeding.from_files(setup, inputs or [], normalization)
         net = setup.compile()
-        arrays = read_inputs(inputs or [], net.inputs, normalization)
         with options.tracing(trace_file, setup.runtime.devices) as trace, terminal.working("Running"):
             results = net.run_sync(*arrays, trace=trace)
     if output is not None:

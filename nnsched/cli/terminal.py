@@ -4,9 +4,10 @@ import io
 import logging
 import sys
 import unicodedata
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 from rich import filesize
 from rich.console import Console
@@ -36,9 +37,13 @@ def _text(value: object, style: str = "") -> Text:
 
 
 def _console(*, stderr: bool = False) -> Console:
-    return Console(
-        stderr=stderr, width=None if (sys.stderr if stderr else sys.stdout).isatty() else _UNWRAPPED
-    )
+    width = None if _is_terminal(sys.stderr if stderr else sys.stdout) else _UNWRAPPED
+    return Console(stderr=stderr, width=width)
+
+
+def _is_terminal(stream: TextIO | None) -> bool:
+    """Python has None for a stream that was closed before it started."""
+    return stream is not None and stream.isatty()
 
 
 def say(line: object = "", *, indent: int = 0, style: str = "") -> None:
@@ -94,7 +99,7 @@ def _progress(*counters: MofNCompleteColumn) -> Progress:
         console=_console(stderr=True),
         transient=True,
         refresh_per_second=4,
-        disable=not sys.stderr.isatty(),
+        disable=not _is_terminal(sys.stderr),
     )
 
 
@@ -105,12 +110,14 @@ class _Notes(logging.Handler):
 
 @contextmanager
 def session() -> Iterator[None]:
-    """Prints the runtime's warnings as notes, and escapes whatever the terminal cannot encode."""
+    """Prints all warnings as notes, and escapes whatever the terminal cannot encode."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     log, handler = logging.getLogger("nnsched"), _Notes(logging.WARNING)
     log.addHandler(handler)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            yield
     finally:
         log.removeHandler(handler)

@@ -147,3 +147,15 @@ def test_real_models_give_their_known_answers(cli, model, source, labels, answer
     inputs = data_path("models", "inputs")
     labelled = ["--labels", inputs / labels] if labels else []
     assert re.search(answer, cli("run", data_path("models", f"{model}.tflite"), inputs / source, *labelled))
+
+
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_a_closed_stream_stops_no_work(cli, monkeypatch, stream):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, stream, None)
+        cli("run", "sub.tflite", "a.npy", "b.npy", "-o", "out.npy")
+    assert np.load("out.npy").tolist() == [[4, 8, 6]]
+
+
+def test_the_version(cli):
+    assert re.fullmatch(r"nnsched \d+\.\d+\S*\n", cli("--version"))

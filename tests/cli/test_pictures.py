@@ -52,7 +52,8 @@ def test_palettes_inks_and_grey_with_alpha(read):
         == COLOUR.tolist()
     )
     assert read(np.array([[[10, 255], [10, 0]]], np.uint8), (1, 1, 2, 1)) == [[[[10], [255]]]]
-    assert read(GREY[:, :1], (1, 2, 1, 1), transparency=0) == [[[[255]], [[120]]]]
+    for grey in (GREY, GREY.astype(np.uint16) * 257):
+        assert read(grey[:, :1], (1, 2, 1, 1), transparency=0) == [[[[255]], [[120]]]]
 
 
 def test_transparent_pixels_are_white_unless_the_model_takes_alpha(read):
