@@ -14,6 +14,8 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainValidator,
+    StrictFloat,
+    StrictInt,
     ValidationError,
     model_validator,
 )
@@ -31,6 +33,16 @@ from nnsched.ops.registry import signatures
 _FORMAT_VERSION = 1
 _STOCK = Path(__file__).with_name("profiles")
 _WORKLOADS = ("default", "relaxed", "if", "while", *(kind.label for kind in Kind))
+_IN_TOMLS_TERMS = {
+    "missing": "it is missing",
+    "dict_type": "it must be a table",
+    "model_type": "it must be a table",
+    "frozen_set_type": "it must be a list",
+    "string_type": "it must be text, in quotes",
+    "float_type": "it must be a number, without quotes",
+    "int_type": "it must be a whole number, without quotes",
+}
+"""By the type of pydantic's error, whose own message speaks of Python's classes."""
 
 
 def _suggestion(word: str, known: Iterable[str]) -> str:
@@ -72,7 +84,7 @@ def _capabilities(table: Any) -> Capability:
     return found
 
 
-_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Positive = Annotated[StrictFloat, Field(gt=0, allow_inf_nan=False)]
 _Operations = frozenset[Annotated[str, AfterValidator(_operation)]]
 
 
@@ -92,8 +104,8 @@ class _Figures(_Table):
 
 
 class _Memory(_Table):
-    alignment: int = Field(64, le=2**30)
-    padding: int = Field(64, le=2**30)
+    alignment: StrictInt = Field(64, le=2**30)
+    padding: StrictInt = Field(64, le=2**30)
 
 
 class Profile(_Table):
@@ -107,10 +119,10 @@ class Profile(_Table):
     """None for all that the feature level has."""
     except_operations: _Operations = frozenset()
     capabilities: Annotated[Capability, PlainValidator(_capabilities)] = DEFAULT_CAPABILITIES
-    compile_seconds: float = Field(0.0, ge=0, le=3600)
-    launch_seconds: float = Field(0.0, ge=0, le=3600)
-    transfer_bytes_per_second: float = Field(float("inf"), gt=0)
-    cpu_multiply_adds_per_second: float = Field(NOMINAL_MULTIPLY_ADDS_PER_SECOND, gt=0)
+    compile_seconds: StrictFloat = Field(0.0, ge=0, le=3600)
+    launch_seconds: StrictFloat = Field(0.0, ge=0, le=3600)
+    transfer_bytes_per_second: StrictFloat = Field(float("inf"), gt=0)
+    cpu_multiply_adds_per_second: StrictFloat = Field(NOMINAL_MULTIPLY_ADDS_PER_SECOND, gt=0)
     """The speed of the CPU to which `performance` is relative."""
     performance: Mapping[str, _Figures] = {}
     memory: _Memory | None = None
@@ -183,5 +195,5 @@ def _check_format(version: object) -> None:
 
 def _describe(fault: Mapping[str, Any]) -> str:
     place = ".".join(part for part in fault["loc"] if isinstance(part, str))
-    message = str(fault["msg"]).removeprefix("Value error, ")
+    message = _IN_TOMLS_TERMS.get(fault["type"]) or str(fault["msg"]).removeprefix("Value error, ")
     return f"{place}: {message}" if place else message
