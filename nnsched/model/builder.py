@@ -1,11 +1,14 @@
 """Builds a model in code, one checked operation at a time."""
 
 import difflib
+import keyword
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from enum import Enum
 from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from nnsched.core.errors import BadDataError, concerning, require
@@ -18,23 +21,31 @@ from nnsched.model.outputs import WISHES, infer_outputs, kind_at
 from nnsched.ops.calls import attribute_value, make_call
 from nnsched.ops.inference import checked
 from nnsched.ops.registry import signature_of, signatures
-from nnsched.ops.signature import Param, Signature
+from nnsched.ops.signature import REQUIRED, Param, Signature
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Value:
     """A tensor of a model that is being built."""
 
-    builder: "ModelBuilder" = field(repr=False)
+    builder: "ModelBuilder"
     index: int
     type: TensorType
 
     @property
     def shape(self) -> Shape:
+        """None if only `compile` or a run will tell."""
         return self.type.shape
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.type.dtype
 
-class _UnknownOperationError(BadDataError, AttributeError):
+    def __repr__(self) -> str:
+        return f"<Value {self.type}>"
+
+
+class UnknownOperationError(BadDataError, AttributeError):
     pass
 
 
@@ -47,8 +58,10 @@ class ModelBuilder:
         model = b.build(b.add(y, 1))
 
     Inputs go by position or name: values of this builder, or arrays and numbers, which are copied.
+    An operation that takes any number of them also takes them in one list.
     Attributes go by name: numbers, lists, sub-models, or values that supply them at run time. One
     number, or a pair of height and width, sets two attributes such as `stride_h` and `stride_w`.
+    An operation's `__doc__` names its inputs and attributes.
 
     Outputs' shapes and types are inferred. `dtype`, `scale` and `zero_point` choose otherwise, for all
     outputs or in a list for each, and `outputs` chooses their number. Several come as a tuple.
@@ -56,6 +69,7 @@ class ModelBuilder:
 
     def __init__(self, name: str = "model", *, relaxed: bool = False) -> None:
         """A relaxed model lets devices compute float32 with the range and precision of float16."""
+        require(isinstance(name, str) and name, f"a model needs a name, not {name!r}")
         self._name, self._relaxed = name, relaxed
         self._tensors: list[Tensor] = []
         self._operations: list[Operation] = []
@@ -89,14 +103,17 @@ class ModelBuilder:
         axis: int = 0,
     ) -> Value:
         """With a scale, or one for each index along `axis`, real numbers are quantised to `dtype`."""
+        require(isinstance(axis, int | np.integer), f"axis must be an integer, not {axis!r}")
         array = literals.array_from(value)
         dtype = literals.possible_kinds(array)[0] if dtype is None else dtype
-        type_ = literals.type_from(dtype, array.shape, scale, zero_point, axis)
+        type_ = literals.type_from(dtype, array.shape, scale, zero_point, int(axis))
         return self._add(Tensor(type_, value=literals.stored_as(array, type_)))
 
     def build(self, *outputs: Value, **named_outputs: Value) -> Model:
         """The model that computes these outputs, without the operations that they do not need."""
         require(outputs or named_outputs, "a model needs at least one output")
+        gathered = any(isinstance(each, list | tuple | dict) for each in (*outputs, *named_outputs.values()))
+        require(not gathered, "give the outputs one by one, as in build(*values) or build(**by_name)")
         tensors = list(self._tensors)
         indices = tuple(self._index(value) for value in (*outputs, *named_outputs.values()))
         for name, value in named_outputs.items():
@@ -105,7 +122,11 @@ class ModelBuilder:
             require(known or name not in self._inputs, f"output {name!r} has the name of an input")
             tensors[value.index] = replace(tensors[value.index], name=name)
         for position, index in enumerate(indices):
-            tensors[index] = replace(tensors[index], name=tensors[index].name or f"output_{position}")
+            if not tensors[index].name:
+                name = f"output_{position}"
+                taken = name in self._inputs or name in named_outputs
+                require(not taken, f"output {position} needs a name of its own, since {name!r} is taken")
+                tensors[index] = replace(tensors[index], name=name)
         inputs = tuple(self._inputs.values())
         graph = Graph(tuple(tensors), tuple(self._operations), inputs, indices, self._name, self._relaxed)
         free_axes = tuple(
@@ -117,10 +138,15 @@ class ModelBuilder:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         kind = name.removesuffix("_").upper()
         if kind not in signatures():
-            close = difflib.get_close_matches(name, [each.lower() for each in signatures()], n=1)
-            hint = f"; did you mean {close[0]}?" if close else ""
-            raise _UnknownOperationError(f"there is no operation called {name!r}{hint}")
-        return partial(self._apply, signature_of(kind))
+            close = _ELSEWHERE.get(name) or next(iter(difflib.get_close_matches(name, _methods(), n=1)), "")
+            hint = f"; did you mean {close}?" if close else ""
+            raise UnknownOperationError(f"there is no operation called {name!r}{hint}")
+        method = partial(self._apply, signature_of(kind))
+        method.__doc__ = _usage(signature_of(kind))
+        return method
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *_methods()]
 
     def _apply(self, signature: Signature, /, *given: object, **named: object) -> Value | tuple[Value, ...]:
         origin = Origin(len(self._operations), signature.name)
@@ -201,16 +227,58 @@ _SUPPLIERS = {
 }
 """The numpy kinds of the tensors that can supply an attribute."""
 
+_ELSEWHERE = {
+    "concat": "concatenation",
+    "dense": "fully_connected",
+    "linear": "fully_connected",
+    "matmul": "batch_matmul",
+    "sigmoid": "logistic",
+    "stack": "pack",
+    "sum": "reduce_sum",
+}
+"""NNAPI's names for what other libraries call otherwise."""
 
-def _in_order(signature: Signature, given: Sequence[object], named: Mapping[str, object]) -> list[object]:
+
+def _method(kind: str) -> str:
+    return kind.lower() + "_" * keyword.iskeyword(kind.lower())
+
+
+def _methods() -> list[str]:
+    return list(map(_method, signatures()))
+
+
+def _usage(signature: Signature) -> str:
+    def spelt(name: str, default: object) -> str:
+        shown = default.name.lower() if isinstance(default, Enum) else default
+        return name if default is REQUIRED else f"{name}={shown!r}"
+
+    parts = [spelt(name, None if name in signature.optional else REQUIRED) for name in signature.input_names]
+    if signature.is_variadic:
+        parts[-1] = f"*{parts[-1]}"
+    elif signature.attrs:
+        parts.append("*")
+    parts += [spelt(name, attr.default) for name, attr in signature.attrs.items()]
+    return f"{_method(signature.name)}({', '.join(parts)})"
+
+
+def _in_order(signature: Signature, given: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
     names = signature.input_names
     if len(given) > len(names) and not signature.is_variadic:
-        attrs = f"; attributes go by name: {', '.join(signature.attrs)}" if signature.attrs else ""
-        raise BadDataError(f"it takes {len(names)} inputs ({', '.join(names)}), not {len(given)}{attrs}")
+        raise BadDataError(f"it got {len(given)} inputs, and all else goes by name: {_usage(signature)}")
     for name in named.keys() & names[: len(given)]:
         raise BadDataError(f"{name} is given twice")
     rest = [named.get(name) for name in names[len(given) :]]
-    return [*given, *(rest[:-1] if rest and signature.is_variadic and rest[-1] is None else rest)]
+    inputs = [*given, *(rest[:-1] if rest and signature.is_variadic and rest[-1] is None else rest)]
+    if signature.is_variadic and len(inputs) == len(names) and _lists(inputs[-1], Value, np.ndarray):
+        inputs[-1:] = inputs[-1]
+    if any(_lists(each, Value) for each in inputs):
+        raise BadDataError(f"each input is one tensor, not a list of them: {_usage(signature)}")
+    return inputs
+
+
+def _lists(given: object, *types: type) -> bool:
+    """A list of numbers, or of lists of them, is one constant instead."""
+    return isinstance(given, list | tuple) and any(isinstance(each, types) for each in given)
 
 
 def _spelt_out(signature: Signature, named: Mapping[str, object]) -> dict[str, object]:

@@ -116,7 +116,7 @@ def test_branches_and_loops():
         (lambda b, x: b.add(x), "second cannot be omitted"),
         (lambda b, x: b.add(x, x, first=x), "first is given twice"),
         (lambda b, x: b.add(x, "one"), "not str"),
-        (lambda b, x: b.add(x, [x]), "not list"),
+        (lambda b, x: b.add(x, [x]), "not a list"),
         (lambda b, x: b.add(x, [[1], [1, 2]]), "equal lengths"),
         (lambda b, x: b.add(x, x, activation="gelu"), "one of none, relu"),
         (lambda b, x: b.add(x, x, activaton=1), "no attribute 'activaton'"),
@@ -135,7 +135,6 @@ def test_branches_and_loops():
         (lambda b, x: b.input("y", (1,), "complex64"), "no tensors of 'complex64'"),
         (lambda b, x: b.constant([300], np.uint8), "do not fit uint8"),
         (lambda b, x: b.build(), "at least one output"),
-        (lambda b, x: b.build([x]), "not list"),
         (lambda b, x: b.build(x=b.neg(x)), "name of an input"),
     ],
 )
@@ -145,3 +144,51 @@ def test_a_mistake_is_named_where_it_is_made(mistake, message):
     with pytest.raises(BadDataError, match=message):
         mistake(b, x)
     assert len(b.build(b.abs(x)).graph.operations) == 1
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda b, x, y: b.concatenation(x, y, axis=0),
+        lambda b, x, y: b.concatenation([x, y], axis=0),
+        lambda b, x, y: b.concatenation(inputs=(x, [3, 4]), axis=0),
+        lambda b, x, y: b.concatenation(b.split(b.concatenation(x, y, axis=0), axis=0, num_splits=4), axis=0),
+        lambda b, x, y: b.concatenation([floats(1, 2), y], axis=0),
+    ],
+)
+def test_any_number_of_inputs_may_come_in_one_list(join):
+    b = ModelBuilder()
+    joined = join(b, b.input("x", (2,)), floats(3, 4))
+    assert (joined.shape, joined.dtype, repr(joined)) == ((4,), np.float32, "<Value float32[4]>")
+    assert run(b.build(joined), floats(1, 2)) == [[1, 2, 3, 4]]
+
+
+def test_a_list_of_numbers_is_one_input():
+    assert ModelBuilder().pack([1.0, 2.0], axis=0).shape == (1, 2)
+
+
+def test_operations_can_be_looked_up():
+    b = ModelBuilder()
+    assert {"build", "conv_2d", "if_"} <= set(dir(b))
+    usage = "fully_connected(input, weights, bias=None, *, activation='none', keep_dims=False)"
+    assert b.fully_connected.__doc__ == usage
+    assert b.if_.__doc__ == "if_(condition, *values, then_branch, else_branch)"
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda b, x: b.add([x, x]), r"not a list of them: add\(first, second"),
+        (lambda b, x: b.concatenation([x, x], 0), r"concatenation\(\*inputs, axis"),
+        (lambda b, x: b.reshape(x, (2, 1)), r"goes by name: reshape\(input, \*, shape"),
+        (lambda b, x: b.sigmoid(x), "did you mean logistic"),
+        (lambda b, x: b.build([x]), r"build\(\*values\)"),
+        (lambda b, x: b.build(b.abs(x), output_0=b.neg(x)), "'output_0' is taken"),
+        (lambda b, x: b.constant([1.0], "int8", scale=[1], axis="0"), "axis must be an integer"),
+        (lambda b, x: ModelBuilder(None), "a model needs a name"),
+    ],
+)
+def test_habits_from_other_libraries_get_the_right_spelling(mistake, message):
+    b = ModelBuilder()
+    with pytest.raises(BadDataError, match=message):
+        mistake(b, b.input("x", (2,)))
