@@ -22,12 +22,12 @@ def _shapes(call: Call) -> list[Extents]:
 
 
 def _transform(call: Call, parts: Array) -> Array:
-    """The input is cut to the length, or padded with zeros."""
-    wide = np.ascontiguousarray(parts, np.float64)
-    numbers = (wide.view(np.complex128) if parts.shape[-1] == 2 else wide)[..., 0]
+    """In single precision, as ONNX's own reference is. The input is cut to the length, or padded."""
+    single = np.ascontiguousarray(parts, np.float32)
+    numbers = (single.view(np.complex64) if parts.shape[-1] == 2 else single)[..., 0]
     forward, inverse = (np.fft.rfft, np.fft.irfft) if call["onesided"] else (np.fft.fft, np.fft.ifft)
     result = (inverse if call["inverse"] else forward)(numbers, call["length"], axis_of(call))
-    return np.ascontiguousarray(result)[..., None].view(np.float64)
+    return np.ascontiguousarray(result)[..., None].view(np.float32)
 
 
 SIGNATURES = (
