@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import numbers
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
@@ -95,6 +97,9 @@ class Fence:
 
     def wait_sync(self, timeout: float | None = None) -> None:
         """Blocks until the fence is signalled, and raises its error if it has one."""
+        if timeout is not None:
+            valid = isinstance(timeout, numbers.Real) and not math.isnan(timeout)
+            require(valid, f"timeout must be a number of seconds, not {timeout!r}")
         gate = threading.Lock()
         gate.acquire()
 
@@ -104,7 +109,7 @@ class Fence:
         self.add_callback(wake)
         try:
             if not gate.acquire(
-                timeout=-1 if timeout is None else min(max(0, timeout), threading.TIMEOUT_MAX)
+                timeout=-1 if timeout is None else min(max(0, float(timeout)), threading.TIMEOUT_MAX)
             ):
                 raise DeadlineError(f"the fence was not signalled within {timeout} s")
         except BaseException:

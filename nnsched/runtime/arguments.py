@@ -11,7 +11,7 @@ from nnsched.graph.types import Array, Shape, TensorType, are_compatible, format
 from nnsched.model.model import Model
 from nnsched.runtime.buffers import Buffer
 from nnsched.runtime.domains import Memory, Stored
-from nnsched.runtime.execution import PendingOutput
+from nnsched.runtime.execution import Execution, PendingOutput
 from nnsched.runtime.regions import Region, imported, input_in, is_foreign
 from nnsched.runtime.tensors import Named, TensorInfo
 
@@ -99,7 +99,7 @@ class Inputs:
             given = dict(zip(range(len(names)) if len(values) == len(names) else needed, values, strict=True))
         else:
             wanted = [names[at] for at in needed]
-            raise BadDataError(f"it takes {len(wanted)} inputs, {wanted}, not {len(values)}")
+            raise BadDataError(f"it takes the inputs {wanted}, but got {len(values)}")
         given = {at: value for at, value in defaults.items() if value is not None} | given
         if missing := [name for at, name in enumerate(names) if at not in given]:
             raise BadDataError(f"the inputs {missing} are missing")
@@ -156,10 +156,17 @@ def _as_array(info: TensorInfo, value: object) -> Array:
             return np.asarray(value)
         except Exception as failure:
             raise BadDataError(f"input {info} cannot be read as an array: {failure}") from failure
-    raise BadDataError(
-        f"input {info} must be an array, not {type(value).__name__}; pass np.array(x, np.{info.dtype}), "
-        "and several inputs as separate arguments"
-    )
+    raise BadDataError(f"input {info} must be an array, not {type(value).__name__}; {_remedy(info, value)}")
+
+
+def _remedy(info: TensorInfo, value: object) -> str:
+    if isinstance(value, Execution):
+        return "pass one of its outputs, such as execution.outputs[0]"
+    if isinstance(value, Named):
+        return "pass one of its tensors, or all of them with *"
+    if isinstance(value, bytes | bytearray | memoryview):
+        return "pass nnsched.Region(x) if these are the tensor's bytes"
+    return f"pass np.array(x, np.{info.dtype}), and several inputs as separate arguments"
 
 
 def _python_scalar(info: TensorInfo, value: float) -> Array:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nnsched.core.errors import as_error, concerning
+from nnsched.core.errors import as_error, concerning, require
 from nnsched.graph.graph import Graph
 from nnsched.model.load import load
 from nnsched.model.model import Model
@@ -24,6 +24,8 @@ InputShapes = Sequence[Sequence[int]] | Mapping[str, Sequence[int]]
 
 def shaped(source: Source, shapes: InputShapes | None) -> tuple[Model, Graph]:
     """The model, and its graph for these input shapes."""
+    known = isinstance(source, Model | str | os.PathLike | bytes | bytearray | memoryview)
+    require(known, f"expected a model from load() or build(), a path or bytes, not {type(source).__name__}")
     model = source if isinstance(source, Model) else load(source)
     with concerning(model.name):
         graph = model.graph if shapes is None else with_shapes(model.graph, compile_shapes(model, shapes))

@@ -1,10 +1,10 @@
 """The handle of a run that was started, and its outputs before they exist."""
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, cast
+from dataclasses import dataclass
+from typing import Any, NoReturn, cast
 
-from nnsched.core.errors import CancelledError
+from nnsched.core.errors import BadDataError, CancelledError
 from nnsched.core.fence import Fence
 from nnsched.devices.interface import Slot
 from nnsched.graph.types import Array, TensorType
@@ -20,7 +20,14 @@ class PendingOutput:
 
     fence: Fence
     type: TensorType
-    slot: Slot = field(repr=False)
+    slot: Slot
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        """Numpy would otherwise make an array of one object."""
+        raise BadDataError("a pending output is only for passing to a run; await its execution for the array")
+
+    def __repr__(self) -> str:
+        return f"<PendingOutput {self.type}>"
 
 
 class Execution:

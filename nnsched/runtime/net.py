@@ -91,7 +91,8 @@ class Burst:
     def __init__(self, launcher: Launcher, carry: Mapping[str, str]) -> None:
         require(isinstance(carry, Mapping), "carry must be a dict from output names to input names")
         inputs, outputs = launcher.inputs, launcher.outputs
-        self._sources = {inputs.position(to): outputs.position(source) for source, to in carry.items()}
+        with concerning("carry goes from an output's name to an input's"):
+            self._sources = {inputs.position(to): outputs.position(source) for source, to in carry.items()}
         require(len(self._sources) == len(carry), "carry feeds two outputs to one input")
         for to, source in self._sources.items():
             given, taken = outputs[source], inputs[to]

@@ -21,7 +21,7 @@ E = TypeVar("E", bound=IntEnum)
 class RunOptions(TypedDict, total=False):
     out: Any
     """Where to write the outputs, in order or by name: arrays, regions, memories or DLPack tensors."""
-    after: Iterable[Fence | Execution]
+    after: Iterable[Fence | Execution] | None
     """The run begins when all of these have succeeded, and fails if one fails."""
     priority: Priority
     timeout: float | None
@@ -56,6 +56,7 @@ class Terms:
 
 _REAL = (float, int, numbers.Real)
 """The last covers the others, but is slow to test."""
+_YEAR = 365 * 24 * 3600
 _DEFAULTS = Terms()
 _PLAIN_OPTIONS = frozenset({"priority", "timeout", "deadline"})
 
@@ -71,8 +72,9 @@ def terms_of(options: RunOptions) -> Terms:
     if _PLAIN_OPTIONS.issuperset(options):
         return terms
     for name in options.keys() - RunOptions.__optional_keys__:
-        raise BadDataError(f"a run has no option {name!r}; it has: {', '.join(RunOptions.__annotations__)}")
-    terms.out, terms.after = options.get("out"), _fences(options.get("after", ()))
+        known = ", ".join(RunOptions.__annotations__)
+        raise BadDataError(f"a run has no option {name!r}; it has: {known}. Inputs by name go in one dict")
+    terms.out, terms.after = options.get("out"), _fences(options.get("after"))
     if (loop_timeout := options.get("loop_timeout")) is not None:
         terms.loop_timeout = min(seconds(loop_timeout, "loop_timeout"), MAX_LOOP_TIMEOUT)
         if terms.loop_timeout < 0:
@@ -91,7 +93,10 @@ def terms_of(options: RunOptions) -> Terms:
 
 def deadline_of(timeout: object, deadline: object) -> float | None:
     """The earlier of the two, as a `time.monotonic()` value."""
-    earliest = min(time.monotonic() + seconds(timeout, "timeout"), seconds(deadline, "deadline"))
+    now, moment = time.monotonic(), seconds(deadline, "deadline")
+    if now + _YEAR < moment < time.time() + _YEAR:  # It would silently never pass.
+        raise BadDataError("deadline must be a time.monotonic() value, not a time.time() one")
+    earliest = min(now + seconds(timeout, "timeout"), moment)
     return earliest if earliest < math.inf else None
 
 
@@ -113,7 +118,9 @@ def seconds(value: object, name: str) -> float:
     return float(value)
 
 
-def _fences(after: object) -> list[Fence]:
+def _fences(after: object) -> Sequence[Fence]:
+    if after is None:
+        return ()
     if isinstance(after, Iterable):
         fences = [each.fence if isinstance(each, Execution) else each for each in after]
         if all(isinstance(each, Fence) for each in fences):

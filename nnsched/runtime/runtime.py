@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from types import MappingProxyType
 from typing import Self, get_args
 
 from nnsched.core.errors import BadDataError, DeadlineError, concerning, require
@@ -212,8 +211,7 @@ class Runtime:
 
     def statistics(self) -> Statistics:
         self._lifetime.require_own()
-        models, devices = self._lifetime.roster.statistics(), self._health.statistics()
-        return Statistics(MappingProxyType(models), MappingProxyType(devices))
+        return Statistics(self._lifetime.roster.statistics(), self._health.statistics())
 
     async def aclose(self) -> None:
         """Cancels all runs and compilations, and ends all threads. A cancellation waits for that."""
@@ -243,6 +241,9 @@ def _distinct(devices: Iterable[Device]) -> tuple[Device, ...]:
     valid = listed and all(isinstance(device, Device) for device in listed)
     require(valid, "devices must be a list of at least one device, such as [CpuDevice()]")
     require(len(set(listed)) == len(listed), f"a device is listed twice in {list(listed)}")
+    names = [device.name for device in listed]  # Statistics, reasons and `devices=` go by them.
+    for name in names:
+        require(names.count(name) == 1, f"two of the devices have the same name, {name!r}; rename one")
     return listed
 
 

@@ -60,8 +60,9 @@ class Trace:
         require(isinstance(path, str | os.PathLike), f"a trace is saved to a path, not to {path!r}")
         try:
             Path(path).write_text(json.dumps(trace_events(list(self.runs), time.monotonic())))
-        except OSError as failure:
-            raise FileError(f"{path}: cannot write it: {failure.strerror}") from failure
+        except (OSError, ValueError) as failure:
+            reason = getattr(failure, "strerror", None) or failure
+            raise FileError(f"{path}: cannot write it: {reason}") from failure
 
 
 def sources_of(partition: Partition, entry: Sequence[int] = ()) -> dict[int, Sequence[int]]:

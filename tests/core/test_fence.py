@@ -4,7 +4,7 @@ import threading
 import pytest
 import trio
 
-from nnsched import BadStateError, DeadlineError, Error, Fence
+from nnsched import BadDataError, BadStateError, DeadlineError, Error, Fence
 from nnsched.core.fence import all_of
 
 
@@ -41,6 +41,12 @@ def test_a_blocking_wait_times_out_and_leaves_the_fence_pending():
     fence.signal()
     fence.wait_sync(0)
     fence.wait_sync(float("inf"))
+
+
+@pytest.mark.parametrize("timeout", ["soon", float("nan")])
+def test_a_blocking_wait_needs_a_number(timeout):
+    with pytest.raises(BadDataError, match="number of seconds"):
+        Fence().wait_sync(timeout)
 
 
 def test_a_callback_that_raises_does_not_stop_the_others(caplog):

@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 
@@ -39,17 +41,20 @@ async def test_inputs_and_results_go_by_position_or_name(runtime):
 @pytest.mark.parametrize(
     ("inputs", "options", "message"),
     [
-        ((X,), {}, r"takes 2 inputs, \['x', 'y'\], not 1"),
+        ((X,), {}, r"takes the inputs \['x', 'y'\], but got 1"),
         (({"x": X},), {}, r"\['y'\] are missing"),
         (({"x": X, "y": X, "z": X},), {}, "no input 'z'"),
         ((X, X[:2]), {}, r"'y' takes shape \[3\], not \[2\]"),
         ((X, X.astype(float)), {}, r"'y'.*float64; pass x.astype\(np.float32\)"),
         ((X, X.astype(">f4")), {}, "astype"),
         ((X, [1, 2, 3]), {}, "must be an array, not list"),
+        ((X, X.tobytes()), {}, r"pass nnsched.Region\(x\)"),
+        ((), {"x": X, "y": X}, "go in one dict"),
         ((X, None), {}, r"operation 0 \(ADD\).*cannot be omitted"),
         ((X, X), {"priority": 5}, "Priority.LOW"),
         ((X, X), {"timeout": "soon"}, "timeout must be a number"),
         ((X, X), {"deadline": float("nan")}, "deadline must be a number"),
+        ((X, X), {"deadline": time.time() + 5}, r"not a time.time\(\) one"),
         ((X, X), {"loop_timeout": -1}, "negative"),
         ((X, X), {"after": Fence()}, r"after=\[ready\]"),
         ((X, X), {"timout": 1}, "no option 'timout'"),
@@ -68,6 +73,18 @@ async def test_a_mistake_is_named_before_any_device_sees_it(runtime, device, inp
             call(*inputs, **options)
         assert caught.value.code is ResultCode.BAD_DATA
     assert not device.submitted
+
+
+async def test_a_whole_result_or_a_pending_one_is_no_array(runtime):
+    net = await runtime.compile(plus_one())
+    execution = net.start(X, after=None)
+    for mistake, remedy in (
+        (lambda: net.start(execution), r"execution.outputs\[0\]"),
+        (lambda: net.start(execution.outputs), "one of its tensors"),
+        (lambda: np.asarray(execution.outputs[0]), "await its execution"),
+    ):
+        with pytest.raises(BadDataError, match=remedy):
+            mistake()
 
 
 async def test_read_only_strided_and_misaligned_arrays_are_accepted(runtime, device):

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from nnsched import BadDataError, Error, ExecutionPreference, Model, ResultCode, Runtime
+from nnsched import BadDataError, Error, ExecutionPreference, Model, ModelBuilder, ResultCode, Runtime
 from nnsched.devices.capabilities import Capability
 from nnsched.memory.packing import strategy_for
 from nnsched.runtime.compilation import CompileOptions, plan_graph
@@ -79,10 +79,17 @@ async def test_bad_options(runtime, options):
         await runtime.compile(plus_one(), **options)
 
 
-@pytest.mark.parametrize("devices", [[], ["cpu"], FakeDevice(), [FakeDevice()] * 2])
+@pytest.mark.parametrize(
+    "devices", [[], ["cpu"], FakeDevice(), [FakeDevice()] * 2, [FakeDevice(), FakeDevice()]]
+)
 def test_bad_device_lists(devices):
     with pytest.raises(BadDataError):
         Runtime(devices)
+
+
+async def test_a_builder_is_not_yet_a_model(runtime):
+    with pytest.raises(BadDataError, match=r"build\(\), a path or bytes, not ModelBuilder"):
+        await runtime.compile(ModelBuilder())
 
 
 async def test_a_missing_file_is_named(runtime, tmp_path):
