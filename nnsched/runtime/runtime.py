@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Self, get_args
 
 from nnsched.core.errors import BadDataError, DeadlineError, concerning, require
@@ -211,7 +212,8 @@ class Runtime:
 
     def statistics(self) -> Statistics:
         self._lifetime.require_own()
-        return Statistics(self._lifetime.roster.statistics(), self._health.statistics())
+        models, devices = self._lifetime.roster.statistics(), self._health.statistics()
+        return Statistics(MappingProxyType(models), MappingProxyType(devices))
 
     async def aclose(self) -> None:
         """Cancels all runs and compilations, and ends all threads. A cancellation waits for that."""
