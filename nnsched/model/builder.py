@@ -267,7 +267,7 @@ def _in_order(signature: Signature, given: Sequence[Any], named: Mapping[str, An
         raise BadDataError(f"it got {len(given)} inputs, and all else goes by name: {_usage(signature)}")
     for name in named.keys() & names[: len(given)]:
         raise BadDataError(f"{name} is given twice")
-    rest = [named.get(name) for name in names[len(given) :]]
+    rest: list[Any] = [named.get(name) for name in names[len(given) :]]
     inputs = [*given, *(rest[:-1] if rest and signature.is_variadic and rest[-1] is None else rest)]
     if signature.is_variadic and len(inputs) == len(names) and _lists(inputs[-1], Value, np.ndarray):
         inputs[-1:] = inputs[-1]

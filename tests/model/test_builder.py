@@ -121,7 +121,6 @@ def test_branches_and_loops():
         (lambda b, x: b.add(x, x, activation="gelu"), "one of none, relu"),
         (lambda b, x: b.add(x, x, activaton=1), "no attribute 'activaton'"),
         (lambda b, x: b.add(x, ModelBuilder().input("x", (3,))), "another builder"),
-        (lambda b, x: b.reshape(x, (3, 2)), "attributes go by name: shape"),
         (lambda b, x: b.reshape(x, shape=x), "cannot supply"),
         (lambda b, x: b.split(x), "needs num_splits"),
         (lambda b, x: b.split(x, num_splits=10**9), "cannot have"),

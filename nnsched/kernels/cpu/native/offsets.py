@@ -19,7 +19,7 @@ class Offsets(NamedTuple):
     target: Address
     source: Address
     pixels: Address
-    count: int
+    pixel_count: int
     taps: Address
     tap_count: int
     tap_bytes: int
@@ -38,7 +38,7 @@ def pixel_offsets() -> Callable[[Offsets], None]:
         return dots.accumulate(dots.QUADS, sums, load(address, "int32", size >> 2), ones)
 
     def run(p: Offsets) -> None:
-        for number in range(p.count):
+        for number in range(p.pixel_count):
             pixel, sums = p.source + int32_at(p.pixels + number * PIXEL_BYTES + SOURCE, 0), start()
             for tap in range(p.tap_count):
                 for at in range(0, p.tap_bytes, vector_bytes):
