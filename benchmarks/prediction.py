@@ -73,7 +73,8 @@ def report(threads: int) -> bool:
             times = seconds, predicted(model, cpu, {}), predicted(model, cpu, measured)
             error = times[2] / times[0] - 1
             print(f"{model.name:32}{''.join(f'{each * 1e3:12.3f}' for each in times)}{error:+8.0%}")
-            errors += [error] * (times[0] > LONG_SECONDS)
+            if seconds > LONG_SECONDS:
+                errors.append(error)
     return all(abs(error) <= TOLERANCE for error in errors)
 
 
