@@ -18,6 +18,7 @@ from nnsched.devices.hosting.convoys import Convoys, Lane, Order
 from nnsched.devices.hosting.device import HostedDevice, Source
 from nnsched.devices.hosting.link import CLOSING_SECONDS, Answer, Link
 from nnsched.devices.hosting.messages import Terms, failure_from
+from nnsched.devices.hosting.parcels import wrapped
 from nnsched.devices.interface import Request
 from nnsched.graph.types import Array
 from nnsched.memory.preference import MemoryPreference
@@ -149,7 +150,7 @@ class _RayLink(Link):
 
     def _dispatch(self, convoys: Iterable[list[Order]]) -> None:
         for orders in convoys:
-            self._ask([each.number for each in orders], orders[0].terms[:2], "run", orders)
+            self._ask([each.number for each in orders], orders[0].terms[:2], "run", *wrapped(orders))
 
     def send_call(self, answer: Answer, data: bytes, arrays: Sequence[Array]) -> None:
         self._require_cluster()

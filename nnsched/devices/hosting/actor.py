@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from nnsched.devices.hosting.convoys import Order
 from nnsched.devices.hosting.driver import Driver
 from nnsched.devices.hosting.messages import Failure, Outcome
+from nnsched.devices.hosting.parcels import unwrapped
 from nnsched.devices.interface import Slot
 
 Answer = tuple[Failure | None, Any]
@@ -23,8 +23,8 @@ class DriverActor:
         arrays = await asyncio.gather(*stored)
         return [await asyncio.to_thread(self._driver.call, method, data, arrays)]
 
-    async def run(self, orders: Sequence[Order]) -> list[Answer]:
-        loop, answers = asyncio.get_running_loop(), dict[int, Answer]()
+    async def run(self, *parts: object) -> list[Answer]:
+        loop, orders, answers = asyncio.get_running_loop(), unwrapped(parts), dict[int, Answer]()
         finished = asyncio.Event()
 
         def reply(number: int, outputs: Sequence[Slot], failure: Failure | None, outcome: Outcome) -> None:
