@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import math
-import numbers
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
@@ -12,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from nnsched.core.errors import BadStateError, DeadlineError, Error, as_error, require
+from nnsched.core.policy import seconds
 
 _log = logging.getLogger("nnsched")
 
@@ -97,9 +96,7 @@ class Fence:
 
     def wait_sync(self, timeout: float | None = None) -> None:
         """Blocks until the fence is signalled, and raises its error if it has one."""
-        if timeout is not None:
-            valid = isinstance(timeout, numbers.Real) and not math.isnan(timeout)
-            require(valid, f"timeout must be a number of seconds, not {timeout!r}")
+        limit = -1 if timeout is None else min(max(0, seconds(timeout, "timeout")), threading.TIMEOUT_MAX)
         gate = threading.Lock()
         gate.acquire()
 
@@ -108,9 +105,7 @@ class Fence:
 
         self.add_callback(wake)
         try:
-            if not gate.acquire(
-                timeout=-1 if timeout is None else min(max(0, float(timeout)), threading.TIMEOUT_MAX)
-            ):
+            if not gate.acquire(timeout=limit):
                 raise DeadlineError(f"the fence was not signalled within {timeout} s")
         except BaseException:
             self.remove_callback(wake)

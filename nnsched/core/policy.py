@@ -1,9 +1,15 @@
 """What a caller can ask of the scheduler."""
 
+import math
+import numbers
 from enum import IntEnum
+
+from nnsched.core.errors import BadDataError
 
 DEFAULT_LOOP_TIMEOUT = 2.0
 MAX_LOOP_TIMEOUT = 15.0
+_REAL = (float, int, numbers.Real)
+"""The last covers the others, but is slow to test."""
 
 
 class Priority(IntEnum):
@@ -16,3 +22,12 @@ class ExecutionPreference(IntEnum):
     LOW_POWER = 0
     FAST_SINGLE_ANSWER = 1
     SUSTAINED_SPEED = 2
+
+
+def seconds(value: object, name: str) -> float:
+    """None stands for no limit."""
+    if value is None:
+        return math.inf
+    if isinstance(value, bool) or not isinstance(value, _REAL) or math.isnan(value):
+        raise BadDataError(f"{name} must be a number of seconds, not {value!r}")
+    return float(value)

@@ -1,7 +1,6 @@
 """The options of a run, as given and as checked."""
 
 import math
-import numbers
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any, TypedDict, TypeVar
 
 from nnsched.core.errors import BadDataError
 from nnsched.core.fence import Fence
-from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, MAX_LOOP_TIMEOUT, Priority
+from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, MAX_LOOP_TIMEOUT, Priority, seconds
 from nnsched.runtime.execution import Execution
 from nnsched.runtime.extras import Token
 from nnsched.runtime.trace import Trace
@@ -54,8 +53,6 @@ class Terms:
     """Whether nothing in them stands in the way of computing at once, on the caller's thread."""
 
 
-_REAL = (float, int, numbers.Real)
-"""The last covers the others, but is slow to test."""
 _YEAR = 365 * 24 * 3600
 _DEFAULTS = Terms()
 _PLAIN_OPTIONS = frozenset({"priority", "timeout", "deadline"})
@@ -107,15 +104,6 @@ def member(enum: type[E], value: object) -> E:
         return enum(value)
     choices = ", ".join(f"{enum.__name__}.{each.name}" for each in enum)
     raise BadDataError(f"{value!r} is not one of {choices}")
-
-
-def seconds(value: object, name: str) -> float:
-    """None stands for no limit."""
-    if value is None:
-        return math.inf
-    if isinstance(value, bool) or not isinstance(value, _REAL) or math.isnan(value):
-        raise BadDataError(f"{name} must be a number of seconds, not {value!r}")
-    return float(value)
 
 
 def _fences(after: object) -> Sequence[Fence]:
