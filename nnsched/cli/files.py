@@ -10,7 +10,7 @@ import numpy as np
 
 from nnsched.cli import terminal
 from nnsched.cli.pictures import Normalization, read_picture
-from nnsched.core.errors import BadDataError, Error, FileError, concerning, require
+from nnsched.core.errors import BadDataError, Error, FileError, concerning, reason_for, require
 from nnsched.graph.types import Array, Shape
 from nnsched.runtime.tensors import Named, TensorInfo
 
@@ -24,9 +24,7 @@ def _handling(path: Path, action: str = "read") -> Iterator[None]:
         except Error:
             raise
         except Exception as failure:
-            raise FileError(
-                f"cannot {action} it: {getattr(failure, 'strerror', None) or failure}"
-            ) from failure
+            raise FileError(f"cannot {action} it: {reason_for(failure)}") from failure
 
 
 def read_inputs(

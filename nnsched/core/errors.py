@@ -111,3 +111,8 @@ def as_error(failure: BaseException) -> Error:
     error = Error(f"{type(failure).__name__}: {failure}", code)
     error.__cause__ = failure
     return error
+
+
+def reason_for(failure: Exception) -> str:
+    """Without the number and the path that an OSError's own text repeats."""
+    return str(getattr(failure, "strerror", None) or failure)

@@ -5,7 +5,15 @@ import os
 import stat
 from pathlib import Path
 
-from nnsched.core.errors import BadDataError, BadIndexError, Error, FileError, ResultCode, concerning
+from nnsched.core.errors import (
+    BadDataError,
+    BadIndexError,
+    Error,
+    FileError,
+    ResultCode,
+    concerning,
+    reason_for,
+)
 from nnsched.model.model import Model
 from nnsched.model.tflite.convert import model_from_tflite
 from nnsched.model.tflite.schema import IDENTIFIER
@@ -62,7 +70,7 @@ def _read(path: Path) -> bytes:
     except Error:
         raise
     except (OSError, ValueError) as failure:
-        raise FileError(f"cannot read it: {getattr(failure, 'strerror', None) or failure}") from failure
+        raise FileError(f"cannot read it: {reason_for(failure)}") from failure
     except MemoryError:
         raise Error("it does not fit in memory", ResultCode.OUT_OF_MEMORY) from None
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nnsched.core.errors import FileError, require
+from nnsched.core.errors import FileError, reason_for, require
 from nnsched.core.fence import Fence, all_of
 from nnsched.core.policy import Priority
 from nnsched.plan.plan import Partition, Stage, Step
@@ -61,8 +61,7 @@ class Trace:
         try:
             Path(path).write_text(json.dumps(trace_events(list(self.runs), time.monotonic())))
         except (OSError, ValueError) as failure:
-            reason = getattr(failure, "strerror", None) or failure
-            raise FileError(f"{path}: cannot write it: {reason}") from failure
+            raise FileError(f"{path}: cannot write it: {reason_for(failure)}") from failure
 
 
 def sources_of(partition: Partition, entry: Sequence[int] = ()) -> dict[int, Sequence[int]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, TypeProto, helper, numpy_helper
 
-from nnsched.core.errors import BadDataError, FileError, require
+from nnsched.core.errors import BadDataError, FileError, reason_for, require
 from nnsched.graph.limits import MAX_CONSTANT_GROWTH, MAX_RANK, MAX_TENSOR_BYTES, SPARE_CONSTANT_BYTES
 from nnsched.graph.types import Array, Kind, TensorType
 from nnsched.model.onnx.errors import UnsupportedError, support
@@ -113,8 +113,7 @@ class Weights:
         except BadDataError:
             raise
         except (OSError, RuntimeError, TypeError, ValueError) as failure:
-            cause = getattr(failure, "strerror", None) or failure
-            raise FileError(f"cannot read its data from {location!r}: {cause}") from failure
+            raise FileError(f"cannot read its data from {location!r}: {reason_for(failure)}") from failure
 
 
 def _confined(model: Path, location: str) -> Path:
