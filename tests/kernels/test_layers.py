@@ -263,6 +263,23 @@ def test_the_path_for_vnni(byte_products):
     assert dots.QUADS._replace(is_dynamic=True) in byte_products
 
 
+@pytest.mark.parametrize(("span", "stride"), [(2, 1), (3, 1), (3, 2), (4, 3), (5, 2), (7, 1)])
+@pytest.mark.parametrize("zero", [0, 100, 128, 255])
+def test_depthwise_bytes_sum_exactly_whatever_their_weights_zero(byte_products, span, stride, zero):
+    """Only the middle plane has weights far from their zero. With scales of 1, no rounding hides an error."""
+    b, rng, channels = ModelBuilder(), np.random.default_rng(span), 2 * LANES + 3
+    weights = np.clip(zero + rng.integers(-1, 2, (1, 2, span, channels)), 0, 255)
+    weights[0, 0, 0, LANES], weights[0, 1, -1, LANES + 1] = 0, 255
+    x = b.input("x", (1, 5, 26, channels), "uint8", scale=1, zero_point=7)
+    filter_ = b.constant(weights - float(zero), "uint8", scale=1, zero_point=zero)
+    bias = rng.integers(-20, 20, channels, np.int32)
+    outputs = [
+        b.depthwise_conv_2d(x, filter_, bias, padding="same", stride=stride, scale=1, zero_point=each)
+        for each in (0, 255)
+    ]
+    check(b.build(*outputs), [rng.integers(6, 9, x.shape, np.uint8)], units=0)
+
+
 @pytest.mark.skipif(not target.current().is_x86, reason="VNNI is x86's")
 @pytest.mark.parametrize(("dot", "instruction"), [(dots.QUADS, "vpdpbusd"), (dots.PAIRS, "vpdpwssd")])
 @pytest.mark.parametrize(

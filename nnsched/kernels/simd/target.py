@@ -59,6 +59,10 @@ class Target:
     def has_vnni(self) -> bool:
         return self.has("avx512vnni") if self.lanes == 16 else self.has("avxvnni")
 
+    @property
+    def has_byte_products(self) -> bool:
+        return self.has_vnni or self.emulate_byte_products
+
 
 @cache
 def current() -> Target:

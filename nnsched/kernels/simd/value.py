@@ -163,6 +163,25 @@ def across(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     return vector
 
 
+def totals(vectors: Sequence[Value]) -> Value:
+    """A lane for each vector, with the sum of its lanes. Their number is a power of two, up to the lanes."""
+    sums, lanes = list(vectors), vectors[0].lanes
+    assert lanes
+    while len(sums) > 1:
+        sums = [_pair_sums(*pair, lanes) for pair in zip(sums[::2], sums[1::2], strict=True)]
+    (total,) = sums
+    while (lanes := lanes // 2) >= len(vectors):
+        total = _pair_sums(total, total, lanes)
+    return total
+
+
+def _pair_sums(first: Value, second: Value, count: int) -> Value:
+    """Of neighbouring lanes, along one vector and then the other."""
+    orders = (ir.VectorType(I32, count)(list(range(start, 2 * count, 2))) for start in (0, 1))
+    even, odd = (Value(builder().shuffle_vector(first.ir, second.ir, order)) for order in orders)
+    return even + odd
+
+
 def first_lane(vector: Value) -> Value:
     return Value(builder().extract_element(vector.ir, I32(0)))
 

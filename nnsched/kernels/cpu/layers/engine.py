@@ -11,6 +11,7 @@ import numpy as np
 from nnsched.graph.types import Array, Kind, TensorType
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers.layer import Layer, reach
+from nnsched.kernels.cpu.native.dots import Dot
 from nnsched.kernels.cpu.native.ending import Ending, Output, Scaling
 from nnsched.kernels.cpu.native.rounding import Floats
 from nnsched.kernels.cpu.strided import UNBOUNDED
@@ -30,6 +31,11 @@ class Format(NamedTuple):
 
 def format_of(type_: TensorType) -> Format:
     return Format(_NAMES[type_.kind], type_.zero_point)
+
+
+def format_for(dot: Dot, type_: TensorType) -> Format:
+    """Quads are unsigned. Anything wider has room to lose its zero point."""
+    return Format(dot.source, type_.zero_point + 128 * (type_.dtype == np.int8) if dot.depth == 4 else 0)
 
 
 class Image(NamedTuple):

@@ -72,6 +72,18 @@ class Layer:
         return self.sum_type.kind.is_quantized
 
     @property
+    def sums_bytes(self) -> bool:
+        """Whether it multiplies bytes by bytes, and its sums fit in int32."""
+        if not (self.is_quantized or self.rounding) or self.weights.type.dtype.itemsize > 1:
+            return False
+        largest_sum = 255 * 255 * self.weights.filter[0].size
+        if not self.is_quantized:
+            return bool(largest_sum < 2**31)
+        return (
+            self.source_type.dtype.itemsize == 1 and largest_sum + np.abs(self.weights.bias()).max() < 2**31
+        )
+
+    @property
     def has_second_step(self) -> bool:
         return self.formula is not None or self.residual is not None
 

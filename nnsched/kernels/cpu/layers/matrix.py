@@ -10,11 +10,11 @@ import numpy as np
 from nnsched.graph.types import Array
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers import tiles
-from nnsched.kernels.cpu.layers.engine import Band, Engine, Format, band_strides, format_of, pixel_table
+from nnsched.kernels.cpu.layers.engine import Band, Engine, band_strides, format_for, format_of, pixel_table
 from nnsched.kernels.cpu.layers.layer import Layer, Weights
 from nnsched.kernels.cpu.native import dots
 from nnsched.kernels.cpu.native.ending import Ending, Output, Scaling
-from nnsched.kernels.cpu.native.offsets import Offsets, pixel_offsets
+from nnsched.kernels.cpu.native.offsets import Offsets, pixel_offsets, tile_pixels
 from nnsched.kernels.cpu.native.product import Product, Repeat, product
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.kernel import Call
@@ -122,14 +122,9 @@ def _compile_all_tiles(section: tiles.Section, dot: dots.Dot, ending: Ending) ->
 def _choose_dot(layer: Layer) -> dots.Dot:
     """The number of rows plays no part, so that all shapes share the packed weights."""
     weights, machine = layer.weights, target.current()
-    if not (layer.is_quantized or layer.rounding) or weights.type.dtype.itemsize > 1:
+    if not layer.sums_bytes:
         return dots.FLOATS
-    largest_sum = 255 * 255 * weights.filter[0].size
-    if layer.is_quantized:
-        largest_sum += np.abs(weights.bias()).max()
-    if (layer.is_quantized and layer.source_type.dtype.itemsize > 1) or largest_sum >= 2**31:
-        return dots.FLOATS
-    if machine.has_vnni or machine.emulate_byte_products:
+    if machine.has_byte_products:
         if _fit_bytes(weights):
             return dots.QUADS._replace(is_dynamic=not layer.is_quantized)
         pays = weights.filter.size >= _WORTH_SHIFTING and layer.shape.groups == 1
@@ -150,8 +145,7 @@ class MatrixEngine(Engine):
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer)
         shape, self._dot = layer.shape, _choose_dot(layer)
-        unsigned_zero = layer.source_type.zero_point + 128 * (layer.source_type.dtype == np.int8)
-        self.format = Format(self._dot.source, unsigned_zero if self._dot.depth == 4 else 0)
+        self.format = format_for(self._dot, layer.source_type)
         middle = 128 * (layer.weights.type.dtype == np.uint8)
         self._shift = middle - layer.weights.type.zero_point if self._dot.is_shifted else 0
         # A row of the window is one run in the source, if nothing lies between its pixels.
@@ -190,7 +184,7 @@ class MatrixEngine(Engine):
         ]
         grid, strides, calls = (band.rows, shape.across.target), band_strides(layer, band), []
         if self._shift:
-            pixels = pixel_table(assembler, *grid, 1, strides, wraps=True)
+            pixels = pixel_table(assembler, *grid, tile_pixels(), strides, wraps=True)
             runs = assembler.numbers(taps), len(taps), self._run
             calls.append(pixel_offsets(Offsets(band.spare, source.address, *pixels, *runs, self._shift)))
         for group in range(shape.groups):

@@ -1,16 +1,16 @@
 """What each pixel's sums lack when the weights were shifted to fit in signed bytes."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nnsched.kernels.cpu.native import dots
-from nnsched.kernels.cpu.native.ending import PIXEL_BYTES, SOURCE
+from nnsched.kernels.cpu.native.ending import PIXEL_BYTES, SOURCE, pixel_offset
 from nnsched.kernels.simd import target
-from nnsched.kernels.simd.access import int32_at, load, set_int32
+from nnsched.kernels.simd.access import int32_at, load, store
 from nnsched.kernels.simd.kernel import Kernel
 from nnsched.kernels.simd.records import Address
 from nnsched.kernels.simd.staging import staged
-from nnsched.kernels.simd.value import I32, I64, Value, across, constant, first_lane, splat
+from nnsched.kernels.simd.value import I32, Value, constant, splat, totals
 
 
 class Offsets(NamedTuple):
@@ -19,30 +19,43 @@ class Offsets(NamedTuple):
     target: Address
     source: Address
     pixels: Address
-    pixel_count: int
+    tiles: int
     taps: Address
     tap_count: int
     tap_bytes: int
     shift: int
 
 
+def tile_pixels() -> int:
+    """They share the shuffles that add up their lanes."""
+    return min(8, target.current().lanes)
+
+
 @Kernel
 def pixel_offsets() -> Callable[[Offsets], None]:
-    vector_bytes = target.current().vector_bytes
-    start = staged(lambda: splat(constant(0, I32)))
-    total = staged(lambda sums: first_lane(across(sums, Value.__add__)).to(I64))
+    vector_bytes, rows = target.current().vector_bytes, tile_pixels()
 
     @staged
-    def add(sums: Value, address: Value, size: Value) -> Value:
+    def begin(source: Value, pixels: Value) -> Any:
+        sources = [source + pixel_offset(pixels, row, SOURCE) for row in range(rows)]
+        return [splat(constant(0, I32))] * rows, sources
+
+    @staged
+    def add(tile: Any, sources: Any, offset: Value, size: Value) -> Any:
         ones = splat(constant(0x01010101, I32))
-        return dots.accumulate(dots.QUADS, sums, load(address, "int32", size >> 2), ones)
+        values = (load(source + offset, "int32", size >> 2) for source in sources)
+        return [dots.accumulate(dots.QUADS, *pair, ones) for pair in zip(tile, values, strict=True)]
+
+    @staged
+    def end(to: Value, tile: Any, shift: Value) -> None:
+        store(to, totals(tile) * shift)
 
     def run(p: Offsets) -> None:
-        for number in range(p.pixel_count):
-            pixel, sums = p.source + int32_at(p.pixels + number * PIXEL_BYTES + SOURCE, 0), start()
+        for number in range(p.tiles):
+            tile, sources = begin(p.source, p.pixels + number * rows * PIXEL_BYTES)
             for tap in range(p.tap_count):
                 for at in range(0, p.tap_bytes, vector_bytes):
-                    sums = add(sums, pixel + int32_at(p.taps, tap) + at, p.tap_bytes - at)
-            set_int32(p.target, number, total(sums) * p.shift)
+                    tile = add(tile, sources, int32_at(p.taps, tap) + at, p.tap_bytes - at)
+            end(p.target + number * rows * 4, tile, p.shift)
 
     return run
