@@ -200,6 +200,18 @@ def test_winograd(height, width, channels, monkeypatch):
     check(net.b.build(net.b.add(x, y)), threads=2)
 
 
+@pytest.mark.parametrize("channels", [7 * LANES - 3, 8 * LANES + 1, 9 * LANES])
+def test_threads_share_a_small_winograd_picture_by_channels(channels, monkeypatch):
+    parts, calls = set(), WinogradEngine.calls
+    monkeypatch.setattr(chains, "_engine", lambda layer, _: WinogradEngine(layer))
+    monkeypatch.setattr(chains, "HANDOVER_CYCLES", 0)
+    monkeypatch.setattr(WinogradEngine, "calls", lambda *given: parts.add(given[2].channels) or calls(*given))
+    net = Layers()
+    x = net.input(1, 2, 5, channels)
+    check(net.b.build(net.b.add(x, net.conv(x, channels, (3, 3), padding="same"))), threads=2)
+    assert len(parts) > 1
+
+
 def test_a_chain_keeps_its_wide_tensors_out_of_the_arena():
     net = Layers()
     x = net.input(1, 96, 96, 8)

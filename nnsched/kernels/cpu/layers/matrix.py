@@ -159,10 +159,8 @@ class MatrixEngine(Engine):
         self.may_read_in_place = (
             self.format == format_of(layer.source_type) and self._run % self._dot.depth == 0
         )
-        sections = tiles.sections(layer.outputs)
-        starts = [start for each in sections for start in each.channels[:: each.panel_channels]]
-        self.cuts = [*(starts if shape.groups == 1 else [0]), layer.outputs]
-        tile = tiles.tile_rows(2**20, sections[0].columns, self._dot)
+        self.cuts = tiles.panel_edges(layer.outputs) if shape.groups == 1 else [0, layer.outputs]
+        tile = tiles.tile_rows(2**20, tiles.sections(layer.outputs)[0].columns, self._dot)
         self.row_step = tile if shape.across.target == 1 else 1
 
     def cycles(self, rows: int, channels: int) -> float:

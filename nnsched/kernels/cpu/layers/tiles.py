@@ -46,6 +46,11 @@ def sections(channels: int) -> list[Section]:
     return [part for part in parts if part.channels]
 
 
+def panel_edges(channels: int) -> list[int]:
+    starts = (start for each in sections(channels) for start in each.channels[:: each.panel_channels])
+    return [*starts, channels]
+
+
 def tile_heights(columns: int, dot: dots.Dot) -> set[int]:
     """All that `tile_rows` may give."""
     return {tile_rows(pixels, columns, dot) for pixels in (1, 7, 8)}

@@ -38,7 +38,7 @@ class WinogradEngine(Engine):
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer)
         lanes = target.current().lanes
-        self.cuts, self.packing_key = [0, layer.outputs], ("winograd", layer.packing_key)
+        self.cuts, self.packing_key = tiles.panel_edges(layer.outputs), ("winograd", layer.packing_key)
         self._depth, self._width = round_up(layer.inputs, lanes), round_up(layer.outputs, lanes)
         self.weight_bytes = 16 * tiles.packed_bytes(self._width, FLOATS, layer.inputs)
         # Few patches at a time keep the terms in the nearest cache, but each round reads all the weights.
@@ -56,8 +56,8 @@ class WinogradEngine(Engine):
 
     def cycles(self, rows: int, channels: int) -> float:
         patches, lanes = self._patches(rows), target.current().lanes
-        products = 16 * tiles.product_cycles(patches, self._width, self.layer.inputs, FLOATS, 2)
-        return products + patches * (self._depth + self._width) / lanes * _TRANSFORM_CYCLES
+        products = 16 * tiles.product_cycles(patches, channels, self.layer.inputs, FLOATS, 2)
+        return products + patches * (self._depth + round_up(channels, lanes)) / lanes * _TRANSFORM_CYCLES
 
     def source_image(self, address: Address, rows: int, channels: int) -> tuple[Image, int]:
         """Patches reach a row, a pixel and a vector beyond the image, for outputs that are thrown away."""
@@ -75,14 +75,19 @@ class WinogradEngine(Engine):
             16, self._term_bytes(self._depth), self.weight_bytes // 16, self._term_bytes(self._width)
         )
         before = Rows(band.spare, 4 * self._depth)
-        after = Rows(before.address + 16 * repeat.source, 4 * self._width)
+        channels = range(band.channels.start, round_up(band.channels.stop, lanes))
+        after = before.address + 16 * repeat.source
+        # Its rows hold only the band's channels.
+        result = Rows(after - 4 * channels.start, 4 * len(channels))
         calls = []
         for first in range(0, self._patches(band.rows), self._round):
             patches = pixels + 4 * PIXEL_BYTES * first, min(self._round, self._patches(band.rows) - first)
             inputs = Terms(before.address, repeat.source, self._depth // lanes, *patches)
-            sums = Terms(after.address, repeat.target, self._width // lanes, *patches)
+            sums = Terms(after, repeat.target, len(channels) // lanes, *patches)
             calls.append(spread(Spread(inputs, source.address, source.row, source.pixel)))
-            calls += matrix.times_rows(assembler, inputs.patches, before, after, repeat=repeat)
+            calls += matrix.times_rows(
+                assembler, inputs.patches, before, result, channels=channels, repeat=repeat
+            )
             calls.append(collect(Collect(sums, self.output(band, band.channels)), self.ending(band)))
         return calls
 
