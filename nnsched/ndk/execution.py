@@ -99,9 +99,9 @@ class Execution(Handled):
             raise
 
     def _run_plainly(self) -> Result | None:
-        """A binding pays only if it is used again. None leaves the work, or the complaint, to one."""
+        """Copying small outputs costs less than a binding. None leaves the work, or the complaint, to one."""
         inputs, outputs = self._inputs.arrays(), self._outputs.arrays()
-        if self._reusable or inputs is None or outputs is None:
+        if inputs is None or outputs is None:
             return None
         require_apart(self._inputs.footprints, self._outputs.footprints)
         result = self._net.run_sync(*inputs, **self._options)
