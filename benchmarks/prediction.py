@@ -15,7 +15,7 @@ from nnsched.devices import Costs, CpuDevice, Device
 from nnsched.plan.bodies import with_own_bodies
 from nnsched.plan.planner import draft
 from nnsched.plan.support import ask
-from nnsched.runtime.calibration import calibrate
+from nnsched.runtime.compile.calibration import calibrate
 
 LONG_SECONDS, TOLERANCE = 1e-3, 0.3
 PASSES = 4

@@ -16,16 +16,14 @@ from nnsched.memory.shared import SharedMemory
 from nnsched.model.builder import ModelBuilder
 from nnsched.model.load import load
 from nnsched.model.model import Model
-from nnsched.runtime.binding import Binding
-from nnsched.runtime.copying import copy_memory
-from nnsched.runtime.domains import Memory
 from nnsched.runtime.execution import Execution
-from nnsched.runtime.net import Burst, Net
-from nnsched.runtime.regions import Region
+from nnsched.runtime.io.memory import Memory, copy_memory
+from nnsched.runtime.io.regions import Region
+from nnsched.runtime.io.tensors import Result, TensorInfo
+from nnsched.runtime.net import Binding, Burst, Net
 from nnsched.runtime.runtime import Runtime
-from nnsched.runtime.tensors import Result, TensorInfo
-from nnsched.runtime.timing import Timing
-from nnsched.runtime.trace import Trace
+from nnsched.runtime.telemetry.records import Timing
+from nnsched.runtime.telemetry.trace import Trace
 
 __all__ = [
     "BadDataError",

@@ -8,8 +8,7 @@ import numpy as np
 from nnsched import Error, Fence, ModelBuilder
 from nnsched.core.levels import FeatureLevel
 from nnsched.devices.blocking import BlockingDevice, BlockingStep
-from nnsched.devices.buffer import DeviceBuffer
-from nnsched.devices.interface import Costs, Performance
+from nnsched.devices.interface import Costs, DeviceBuffer, Performance
 from nnsched.graph.types import Kind
 from nnsched.ops.reference import run_graph
 

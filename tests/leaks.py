@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from nnsched.devices import Request
-from nnsched.runtime.run import Run
+from nnsched.runtime.engine.run import Run
 
 
 @contextmanager

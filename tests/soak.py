@@ -13,8 +13,8 @@ import anyio
 import numpy as np
 
 from nnsched import CancelledError, DeadlineError, Error, Fence, Priority, ResultCode, Runtime
+from nnsched.core import backoff
 from nnsched.devices import CpuDevice, Faults, SimulatedDevice, When
-from nnsched.runtime import backoff
 from tests.fakes import PATIENCE, model_of
 from tests.leaks import leaking_nothing, logging_no_traceback, resident_bytes, runs_alive
 
@@ -144,8 +144,8 @@ class Soak:
         for device in self.simulated:
             device.faults = Faults()
         with anyio.fail_after(PATIENCE):
-            vitals = self.runtime._health.vitals.values()
-            while any(each.in_flight or each.stuck() for each in vitals) or runs_alive() > alive:
+            devices = self.runtime._health.devices.values()
+            while any(each.in_flight or each.stuck() for each in devices) or runs_alive() > alive:
                 await anyio.sleep(0.01)
         self.check_canaries(keep=0)
         self.report.devices = self.runtime.statistics().devices

@@ -9,8 +9,8 @@ from nnsched.cli import options, terminal
 from nnsched.cli.plan_text import show_plan
 from nnsched.core.errors import Error
 from nnsched.graph.types import Array
+from nnsched.runtime.io.tensors import Result
 from nnsched.runtime.net import Net
-from nnsched.runtime.tensors import Result
 
 _DATA = Path(__file__).with_name("demo_data")
 _SHADES = " .:+#"

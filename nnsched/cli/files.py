@@ -12,7 +12,7 @@ from nnsched.cli import terminal
 from nnsched.cli.pictures import Normalization, read_picture
 from nnsched.core.errors import BadDataError, Error, FileError, concerning, reason_for, require
 from nnsched.graph.types import Array, Shape
-from nnsched.runtime.tensors import Named, TensorInfo
+from nnsched.runtime.io.tensors import Named, TensorInfo
 
 
 @contextmanager

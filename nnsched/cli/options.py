@@ -14,15 +14,15 @@ from nnsched.cli import terminal
 from nnsched.core.errors import BadDataError, concerning, require
 from nnsched.core.policy import ExecutionPreference
 from nnsched.devices import Device, device_named
-from nnsched.devices.hosting.device import is_simulated as is_simulated
+from nnsched.devices.remote.device import is_simulated as is_simulated
 from nnsched.graph.graph import Graph
 from nnsched.model.load import load
 from nnsched.model.model import Model
 from nnsched.ops.inference import with_shapes
-from nnsched.runtime.arguments import compile_shapes
+from nnsched.runtime.io.inputs import compile_shapes
 from nnsched.runtime.net import Net
 from nnsched.runtime.runtime import Runtime
-from nnsched.runtime.trace import Trace
+from nnsched.runtime.telemetry.trace import Trace
 
 DEVICE_HELP = (
     "A name that `nnsched devices` lists, a profile's file, or MODULE:CLASS. Add @process or @ray to host it."

@@ -9,7 +9,7 @@ import numpy as np
 from nnsched.cli import terminal
 from nnsched.core.errors import BadDataError, require
 from nnsched.graph.types import Array
-from nnsched.runtime.tensors import TensorInfo
+from nnsched.runtime.io.tensors import TensorInfo
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -11,15 +11,16 @@ from typing import Any
 from nnsched.cli import terminal
 from nnsched.cli.options import Placement, Setup, is_simulated
 from nnsched.core.errors import BadDataError, concerning
-from nnsched.core.levels import FeatureLevel
+from nnsched.core.levels import Feature
 from nnsched.devices import CpuDevice, ReferenceDevice, SimulatedDevice
 from nnsched.graph.types import Array
 from nnsched.memory.preference import MemoryPreference, device_preference
-from nnsched.plan.plan import Plan, Step
+from nnsched.plan.partition import Step
+from nnsched.plan.plan import Plan
 from nnsched.plan.roles import with_boundaries
+from nnsched.runtime.compile.preparation import prepare
 from nnsched.runtime.net import Net
-from nnsched.runtime.preparation import prepare
-from nnsched.runtime.trace import Trace
+from nnsched.runtime.telemetry.trace import Trace
 
 Json = dict[str, Any]
 
@@ -74,7 +75,9 @@ def _preference(setup: Setup, step: Step) -> MemoryPreference:
     device = step.device
     if isinstance(device, SimulatedDevice):
         return device_preference(device.feature_level, device.profile.preference)
-    if isinstance(device, CpuDevice | ReferenceDevice) or device.feature_level < FeatureLevel.AIDL_1:
+    if isinstance(device, CpuDevice | ReferenceDevice) or not Feature.MEMORY_PREFERENCE.exists_at(
+        device.feature_level
+    ):
         return step.preference
     subject = f"device {device.name}, step {step.index}"
     with concerning(subject), closing(prepare(device, step.graph, setup.preference)) as prepared:

@@ -12,7 +12,7 @@ from nnsched.cli.files import read_labels, write_outputs
 from nnsched.cli.pictures import normalization_from
 from nnsched.core.errors import BadDataError
 from nnsched.graph.types import Array
-from nnsched.runtime.tensors import TensorInfo
+from nnsched.runtime.io.tensors import TensorInfo
 
 _FEW = 16
 """So many values, or rows of scores, are printed in full."""

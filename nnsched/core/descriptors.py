@@ -5,10 +5,19 @@ import select
 import socket
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Protocol
 
 from nnsched.core.errors import BadDataError, BadStateError, Error, ResultCode, require
-from nnsched.core.fence import Callback, Fence
+
+
+class Waiter(Protocol):
+    """The part of a fence that this module needs."""
+
+    def done(self) -> bool: ...
+    def settle(self, error: Error | None) -> bool: ...
+    def orphan(self, error: Error | None) -> None: ...
 
 
 class _Producer:
@@ -22,62 +31,38 @@ class _Producer:
         self.close = weakref.finalize(self, os.close, descriptor)
         _producers.add(self)
 
-    def __call__(self, fence: Fence) -> None:
-        if fence.error is None and self.close.alive:
+    def __call__(self, succeeded: bool) -> None:
+        if succeeded and self.close.alive:
             with suppress(OSError):  # The other end may have been closed.
                 os.read(self._descriptor, 1)
         self.close()
 
 
-def descriptor_for(fence: Fence) -> int:
+def export() -> tuple[int, Callable[[bool], None]]:
+    """A new descriptor, and the function that signals success or failure through it."""
     try:
         ours, theirs = socket.socketpair()
     except OSError as failure:
         raise _exhausted(failure) from failure
     theirs.send(b"\0")
     theirs.setblocking(True)
-    fence.add_callback(_Producer(ours.detach()))
-    return theirs.detach()
+    return theirs.detach(), _Producer(ours.detach())
 
 
-class _Imported(Fence):
-    """It is watched for as long as somebody holds it or waits for it."""
-
-    __slots__ = ()
-
-    def add_callback(self, callback: Callback) -> None:
-        super().add_callback(callback)
-        self._update()
-
-    def remove_callback(self, callback: Callback) -> None:
-        super().remove_callback(callback)
-        self._update()
-
-    def settle(self, error: Error | None) -> bool:
-        first = super().settle(error)
-        self._update()
-        return first
-
-    def _update(self) -> None:
-        with self._lock:
-            (_awaited.add if self._callbacks else _awaited.discard)(self)
-
-
-def fence_for(descriptor: int) -> Fence:
+def watch(descriptor: int, fence: Waiter) -> None:
+    """Settles the fence when the descriptor wakes, unless the fence has been dropped by then."""
     require(isinstance(descriptor, int), f"a file descriptor is an integer, not {descriptor!r}")
     try:
         os.fstat(descriptor)
     except (OSError, OverflowError):
         raise BadDataError(f"{descriptor} is not an open file descriptor") from None
-    fence = _Imported()
     if events := _events(descriptor):
         fence.settle(_outcome(events))
-        return fence
+        return
     try:
         _Watcher.watch(descriptor, fence)
     except OSError as failure:
         raise _exhausted(failure) from failure
-    return fence
 
 
 class _Watcher:
@@ -87,7 +72,7 @@ class _Watcher:
     current: "_Watcher | None" = None
 
     def __init__(self) -> None:
-        self.fences: dict[int, weakref.ref[_Imported]] = {}
+        self.fences: dict[int, weakref.ref[Waiter]] = {}
         self._bell, self._button = os.pipe()
         os.set_blocking(self._button, False)
         for each in (self._bell, self._button):
@@ -95,7 +80,7 @@ class _Watcher:
         threading.Thread(target=self._serve, name="nnsched fences", daemon=True).start()
 
     @classmethod
-    def watch(cls, descriptor: int, fence: _Imported) -> None:
+    def watch(cls, descriptor: int, fence: Waiter) -> None:
         with cls.lock:
             watcher = cls.current = cls.current or cls()
             watcher.fences[os.dup(descriptor)] = weakref.ref(fence, watcher._ring)
@@ -159,5 +144,4 @@ def _after_fork() -> None:
 
 
 _producers = weakref.WeakSet[_Producer]()
-_awaited: set[_Imported] = set()
 os.register_at_fork(after_in_child=_after_fork)

@@ -74,6 +74,12 @@ class DeadlineError(Error, TimeoutError):
     code = ResultCode.MISSED_DEADLINE_TRANSIENT
 
 
+class HangError(Error):
+    """A device has finished nothing for too long."""
+
+    code = ResultCode.UNAVAILABLE_DEVICE
+
+
 class InsufficientSizeError(Error):
     """A result does not fit the memory that was given for it."""
 

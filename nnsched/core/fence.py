@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from nnsched.core import descriptors, interrupts
 from nnsched.core.errors import BadStateError, DeadlineError, Error, as_error, require
 from nnsched.core.policy import seconds
 
@@ -16,16 +17,23 @@ _log = logging.getLogger("nnsched")
 
 Callback = Callable[["Fence"], object]
 
+_MAX_HINTS = 64
+
 
 class Fence:
-    """Signalled once, with success or an error, from any thread."""
+    """Signalled once, with success or an error, from any thread.
+
+    A task awaits it, a thread calls `wait_sync`, and the runtime adds callbacks, through which one
+    piece of work starts the next without an event loop.
+    """
 
     __slots__ = ("__weakref__", "_callbacks", "_error", "_lock", "follows")
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._error: Error | None = None
-        self._callbacks: list[Callback] | None = []  # None once signalled.
+        self._callbacks: dict[object, Callback] | None = {}
+        """Keyed by identity, so that one of thousands is quick to remove. It is None once signalled."""
         self.follows: Sequence[Fence] | None = None
         """A hint while it is pending: once those have succeeded, the data that this one guards is ready.
 
@@ -35,15 +43,14 @@ class Fence:
     @staticmethod
     def from_fd(descriptor: int) -> "Fence":
         """Signals when the descriptor is readable, and fails on POLLERR. A duplicate is polled, not read."""
-        from nnsched.core.descriptors import fence_for
-
-        return fence_for(descriptor)
+        descriptors.watch(descriptor, fence := _Imported())
+        return fence
 
     def to_fd(self) -> int:
         """A new descriptor for the caller to poll and close. It reports POLLERR if the fence fails."""
-        from nnsched.core.descriptors import descriptor_for
-
-        return descriptor_for(self)
+        descriptor, signal = descriptors.export()
+        self.add_callback(lambda fence: signal(fence.error is None))
+        return descriptor
 
     def done(self) -> bool:
         return self._callbacks is None
@@ -66,13 +73,15 @@ class Fence:
 
     def settle(self, error: Error | None) -> bool:
         """Reports the outcome unless another thread came first, and says whether this call did."""
+        if self._callbacks and threading.get_ident() == interrupts.exposed:
+            return interrupts.uninterrupted(Fence.settle, self, error)
         with self._lock:
             callbacks = self._callbacks
             if callbacks is None:
                 return False
             self._error, self._callbacks, self.follows = error, None, None
         if callbacks:
-            _notify(self, callbacks)
+            _notify(self, callbacks.values())
         return True
 
     def orphan(self, error: Error | None) -> None:
@@ -84,15 +93,16 @@ class Fence:
     def add_callback(self, callback: Callback) -> None:
         """Calls back on the signalling thread, or now if that has happened. It must not block."""
         with self._lock:
-            if self._callbacks is not None:
-                self._callbacks.append(callback)
+            if (callbacks := self._callbacks) is not None:
+                callbacks[object() if (key := id(callback)) in callbacks else key] = callback
                 return
         callback(self)
 
     def remove_callback(self, callback: Callback) -> None:
         with self._lock:
-            if self._callbacks and callback in self._callbacks:
-                self._callbacks.remove(callback)
+            if (callbacks := self._callbacks) and callbacks.pop(id(callback), None) is None:
+                # A method is a new object each time that it is named.
+                callbacks.pop(next((key for key, each in callbacks.items() if each == callback), None), None)
 
     def wait_sync(self, timeout: float | None = None) -> None:
         """Blocks until the fence is signalled, and raises its error if it has one."""
@@ -133,6 +143,32 @@ class Fence:
         return f"<Fence {state}>"
 
 
+class _Imported(Fence):
+    """A fence from a descriptor, which is watched for as long as somebody holds it or waits for it."""
+
+    __slots__ = ()
+
+    def add_callback(self, callback: Callback) -> None:
+        super().add_callback(callback)
+        self._update()
+
+    def remove_callback(self, callback: Callback) -> None:
+        super().remove_callback(callback)
+        self._update()
+
+    def settle(self, error: Error | None) -> bool:
+        first = super().settle(error)
+        self._update()
+        return first
+
+    def _update(self) -> None:
+        with self._lock:
+            (_awaited.add if self._callbacks else _awaited.discard)(self)
+
+
+_awaited: set[_Imported] = set()
+
+
 def all_of(fences: Iterable[Fence]) -> Fence:
     """Succeeds when all of the fences have, and fails as soon as one does."""
     joined, pending = Fence(), set(fences)
@@ -155,10 +191,23 @@ def all_of(fences: Iterable[Fence]) -> Fence:
     return joined
 
 
+def trace_hints(first: Fence, is_own: Callable[[Fence], bool]) -> list[Any] | None:
+    """The fences of a device's own that `first` follows, or None if it also waits for something else."""
+    own, pending = [], [first]
+    for fence in pending:
+        if is_own(fence):
+            own.append(fence)
+        elif (hints := fence.follows) is not None and len(pending) < _MAX_HINTS:
+            pending += hints
+        elif not fence.done() or fence._error:  # Reading `error` would count as having seen it.
+            return None
+    return own
+
+
 _thread = threading.local()
 
 
-def _notify(fence: Fence, callbacks: list[Callback]) -> None:
+def _notify(fence: Fence, callbacks: Iterable[Callback]) -> None:
     """Runs callbacks from a queue, so that a failure down a long chain cannot overflow the stack."""
     if (queue := getattr(_thread, "queue", None)) is not None:
         queue.append((fence, callbacks))
@@ -172,6 +221,8 @@ def _notify(fence: Fence, callbacks: list[Callback]) -> None:
                     callback(fence)
                 except Exception:
                     _log.exception("a fence's callback failed")
+                except BaseException as interruption:
+                    interrupts.absorb(interruption)
     finally:
         _thread.queue = None
 
@@ -198,7 +249,7 @@ def _wake(loop: asyncio.AbstractEventLoop, future: "asyncio.Future[None]", fence
     """Waking a loop hands it the GIL, so that is done once for all the fences that signal together."""
     if not (queue := getattr(_thread, "queue", None)):
         _Wakeup(loop, future)(fence)
-    elif isinstance(last := queue[-1][1][0], _Wakeup) and last.loop is loop:
+    elif isinstance(last := next(iter(queue[-1][1])), _Wakeup) and last.loop is loop:
         last.futures.append(future)
     else:
         queue.append((fence, [_Wakeup(loop, future)]))

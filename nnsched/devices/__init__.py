@@ -5,27 +5,35 @@ from typing import TYPE_CHECKING
 
 from nnsched.core.levels import FeatureLevel
 from nnsched.devices.blocking import BlockingDevice, BlockingStep
-from nnsched.devices.buffer import DeviceBuffer
 from nnsched.devices.cache import CacheEntry
 from nnsched.devices.capabilities import Capability, PrepareOptions
 from nnsched.devices.cpu import CpuDevice
-from nnsched.devices.faults import Faults, When
-from nnsched.devices.interface import Costs, Device, DeviceType, Performance, PreparedStep, Request, Slot
+from nnsched.devices.interface import (
+    Costs,
+    Device,
+    DeviceBuffer,
+    DeviceType,
+    Performance,
+    PreparedStep,
+    Request,
+    Slot,
+)
 from nnsched.devices.names import device_named
 from nnsched.devices.reference import ReferenceDevice
-from nnsched.devices.simulated import SimulatedDevice
+from nnsched.devices.simulated.device import SimulatedDevice
+from nnsched.devices.simulated.faults import Faults, When
 from nnsched.graph.graph import Graph, Operation
 from nnsched.graph.types import Kind, TensorType
 
 if TYPE_CHECKING:
     from nnsched.devices.cuda import CudaDevice
-    from nnsched.devices.process import ProcessDevice
-    from nnsched.devices.ray import RayDevice
+    from nnsched.devices.remote.process import ProcessDevice
+    from nnsched.devices.remote.ray import RayDevice
 else:
 
     def __getattr__(name):
         """Most programs use none of these, so they are imported when first asked for."""
-        modules = {"CudaDevice": "cuda", "ProcessDevice": "process", "RayDevice": "ray"}
+        modules = {"CudaDevice": "cuda", "ProcessDevice": "remote.process", "RayDevice": "remote.ray"}
         if name not in modules:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(f"{__name__}.{modules[name]}"), name)

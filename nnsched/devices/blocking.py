@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from nnsched.core.backlog import Backlog
 from nnsched.core.errors import BadStateError, Error, as_error
 from nnsched.core.fence import Fence, all_of
+from nnsched.core.priority_queue import PriorityQueue
 from nnsched.devices.interface import Device, PreparedStep, Request
 
 
@@ -21,12 +21,12 @@ class _Work:
 
 
 class WorkQueue:
-    """Threads that take requests in a `Backlog`'s order. They start when needed."""
+    """Threads that take requests in a `PriorityQueue`'s order. They start when needed."""
 
     def __init__(self, name: str, threads: int = 1) -> None:
         self._name, self._limit = name, threads
         self._changed = threading.Condition()
-        self._ready = Backlog[_Work]()
+        self._ready = PriorityQueue[_Work]()
         self._threads: list[threading.Thread] = []
         self._idle = self._users = 0
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from nnsched.core.errors import BadStateError, require
 from nnsched.core.fence import Fence
 from nnsched.devices.blocking import BlockingDevice, BlockingStep, WorkQueue
 from nnsched.devices.capabilities import DEFAULT_CAPABILITIES, Capability, PrepareOptions
-from nnsched.devices.interface import Costs, DeviceType, PreparedStep, Request
+from nnsched.devices.interface import Costs, DeviceType, PreparedStep, Request, Slot
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Array
 from nnsched.kernels.cpu.board import compile_scheduler
@@ -87,15 +87,19 @@ class CpuStep(BlockingStep):
 
     def submit(self, request: Request, wait_for: Sequence[Fence]) -> Fence:
         """A request that one table serves goes straight to the pool. Others need Python to lead them."""
-        inputs: list[Any] = [slot.array for slot in request.inputs]
-        unknown = wait_for and (self.program.reads_parameters or any(each is None for each in inputs))
-        table = None if unknown else self.program.ready_table(inputs)
-        if table is None or not (workers := self.device.pool) or not _fits(table, request):
+        arguments: list[Any] = [slot.array for slot in request.inputs]
+        unknown = wait_for and (self.program.reads_parameters or any(each is None for each in arguments))
+        table = None if unknown else self.program.ready_table(arguments)
+        if (
+            table is None
+            or not (workers := self.device.pool)
+            or not _fits((*request.inputs, *request.outputs), table)
+        ):
             return super().submit(request, wait_for)
-        for slot, type_ in zip(request.outputs, table.outputs, strict=True):
+        for slot in request.outputs:
             if slot.array is None:
-                slot.array = np.empty(type_.extents, type_.dtype)
-        arguments = [*inputs, *(slot.array for slot in request.outputs)]
+                slot.array = np.empty(*table.forms[len(arguments)])
+            arguments.append(slot.array)
         return _launch(workers, table, arguments, request, wait_for)
 
     def execute(self, request: Request) -> None:
@@ -114,18 +118,15 @@ class CpuStep(BlockingStep):
         return None
 
 
-def _fits(table: Table, request: Request) -> bool:
+def _fits(slots: Iterable[Slot], table: Table) -> bool:
     """Kernels check nothing, so each array must be just what the table was made for."""
-    return all(
-        slot.array is None
-        or (
-            slot.array.shape == type_.shape
-            and slot.array.dtype == type_.dtype
-            and slot.array.flags.c_contiguous
-        )
-        for slots, types in ((request.inputs, table.inputs), (request.outputs, table.outputs))
-        for slot, type_ in zip(slots, types, strict=True)
-    )
+    for slot, (shape, dtype) in zip(slots, table.forms, strict=True):
+        array = slot.array
+        if array is not None and not (
+            array.shape == shape and array.dtype == dtype and array.flags.c_contiguous
+        ):
+            return False
+    return True
 
 
 def _launch(
@@ -141,6 +142,7 @@ def _launch(
         request.stop.remove_callback(stop)
 
     request.on_promotion = lambda: workers.promote(job, request.priority)
+    job.priority = request.priority  # It may have risen before there was anybody to tell.
     request.stop.add_callback(stop)
     job.add_callback(leave)
     workers.submit(job, wait_for)

@@ -1,20 +1,21 @@
 """The whole contract between the runtime and a device."""
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Any, Self
 
 import numpy as np
 
-from nnsched.core.errors import CancelledError, DeadlineError, InsufficientSizeError
+from nnsched.core.errors import BadStateError, CancelledError, DeadlineError, InsufficientSizeError
 from nnsched.core.fence import Fence
-from nnsched.core.levels import FeatureLevel
+from nnsched.core.levels import Feature, FeatureLevel
 from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, Priority
-from nnsched.devices.buffer import DeviceBuffer
 from nnsched.devices.capabilities import DEFAULT_CAPABILITIES, PrepareOptions
-from nnsched.devices.work import Rates, nominal_rates
+from nnsched.devices.cost.work import Rates, nominal_rates
 from nnsched.graph.graph import Graph, Origin
 from nnsched.graph.types import Array, Extents, Kind, TensorType
 from nnsched.memory.preference import MemoryPreference
@@ -52,6 +53,39 @@ class Costs:
     transfer_seconds_per_byte: float = 0.0
     rates: Rates = field(default_factory=nominal_rates, repr=False)
     """The speed of the CPU to which the figures are relative. Calibration fits it to the device."""
+
+
+class DeviceBuffer(ABC):
+    """A C-contiguous tensor in a device's own memory, freed when it is dropped. Any thread may call it."""
+
+    def __init__(self, device: "Device", dtype: np.dtype[Any], shape: Extents) -> None:
+        self.device, self.dtype, self.shape = device, dtype, shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @abstractmethod
+    def read(self, into: Array) -> None:
+        """Blocks while it copies the tensor to a contiguous array of its type and shape."""
+
+    @abstractmethod
+    def write(self, array: Array) -> None:
+        """Blocks while it copies from such an array."""
+
+    def overlaps(self, other: Self) -> bool:
+        """Whether two buffers of one device share memory. A device that adopts tensors compares addresses."""
+        return self is other
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Optional, with `__dlpack_device__`: lends the tensor to another library."""
+        raise self._private()
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        raise self._private()
+
+    def _private(self) -> BadStateError:
+        return BadStateError(f"device {self.device.name} does not lend its memory; copy it with np.array()")
 
 
 @dataclass(slots=True, eq=False)
@@ -125,6 +159,9 @@ class Request:
     """At level 1000008: such a token for runs whose arguments were bound once."""
 
     def promote(self, priority: Priority) -> None:
+        """Raises its priority. Two promotions may arrive in either order, so a lower one is ignored."""
+        if priority <= self.priority:
+            return
         self.priority = priority
         if (notify := self.on_promotion) is not None:
             notify()
@@ -206,3 +243,8 @@ class Device(ABC):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
+
+
+def may_hold(device: Device) -> bool:
+    """Whether tensors may stay in the device's memory, which they could not be had from in a hang."""
+    return Feature.DEVICE_MEMORY.exists_at(device.feature_level) and device.stops_promptly

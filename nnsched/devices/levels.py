@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nnsched.core.levels import FeatureLevel
+from nnsched.core.levels import Feature, FeatureLevel, lacks
 from nnsched.graph.graph import Graph, Operation, Tensor
 from nnsched.ops.calls import feature_level
 
@@ -16,10 +16,10 @@ def beyond_level(graph: Graph, operation: Operation, level: FeatureLevel) -> str
         return "NNAPI has no such operation for these types, ranks and attributes"
     if needed > level:
         return lacks("it", needed, level)
-    if level < FeatureLevel.HIDL_1_2:
+    if not Feature.EMPTY_TENSORS.exists_at(level):
         types = graph.types((*operation.reads, *operation.outputs))
         if any(0 in (type_.shape or ()) for type_ in types):
-            return lacks("a zero-sized tensor", FeatureLevel.HIDL_1_2, level)
+            return Feature.EMPTY_TENSORS.refusal(level)
     return None
 
 
@@ -33,7 +33,3 @@ def _only_rescales(graph: Graph, operation: Operation) -> bool:
     tensors = (*graph.tensors, Tensor(source.with_shape(result.shape)))
     kept = replace(operation, outputs=(len(graph.tensors),))
     return feature_level(replace(graph, tensors=tensors), kept) is not None
-
-
-def lacks(feature: str, needed: FeatureLevel, level: FeatureLevel) -> str:
-    return f"{feature} needs feature level {needed:d}, and the device has {level:d}"

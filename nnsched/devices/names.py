@@ -11,10 +11,16 @@ from nnsched.core.errors import BadDataError, as_error, concerning, require
 from nnsched.devices.cpu import CpuDevice
 from nnsched.devices.interface import Device
 from nnsched.devices.reference import ReferenceDevice
-from nnsched.devices.simulated import SimulatedDevice
+from nnsched.devices.simulated.device import SimulatedDevice
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
+
+_HOSTS = {
+    "process": "nnsched.devices.remote.process:ProcessDevice",
+    "ray": "nnsched.devices.remote.ray:RayDevice",
+}
+"""Hosts are loaded by name, as plug-ins are, since they build on this module to make their devices."""
 
 
 def device_named(name: str, *, threads: int | None = None) -> Device:
@@ -25,9 +31,8 @@ def device_named(name: str, *, threads: int | None = None) -> Device:
     """
     require(isinstance(name, str), f"a device's name must be text, not {name!r}")
     if (hosted := re.fullmatch(r"(.+)@(process|ray)", name)) and not Path(name).is_file():
-        from nnsched.devices import ProcessDevice, RayDevice  # Their drivers come here in turn.
-
-        return (ProcessDevice if hosted[2] == "process" else RayDevice)(hosted[1], threads=threads)
+        device: Device = pkgutil.resolve_name(_HOSTS[hosted[2]])(hosted[1], threads=threads)
+        return device
     if name == "cpu":
         return CpuDevice(threads=threads)
     if name == "reference":
@@ -68,7 +73,7 @@ def made_by(factory: Callable[[], object], subject: str) -> Device:
 
 
 def _own_names() -> list[str]:
-    from nnsched.devices.profile import stock_profiles  # pydantic is slow to import.
+    from nnsched.devices.simulated.profile import stock_profiles  # pydantic is slow to import.
 
     return ["cpu", "reference", "cuda", *stock_profiles()]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from nnsched.core.errors import require
-from nnsched.core.levels import FeatureLevel
+from nnsched.core.levels import Feature, FeatureLevel
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ def round_up(size: int, multiple: int) -> int:
 
 def device_preference(level: FeatureLevel, reported: MemoryPreference | None = None) -> MemoryPreference:
     """The pair of a step on a device of this level. Only from level 31 can a device speak for itself."""
-    if level < FeatureLevel.AIDL_1:
+    if not Feature.MEMORY_PREFERENCE.exists_at(level):
         return MemoryPreference(64, 1)
     return reported or MemoryPreference(64, 64)
 

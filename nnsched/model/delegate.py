@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from nnsched.core.levels import FeatureLevel
+from nnsched.core.levels import Feature, FeatureLevel
 from nnsched.graph.graph import Graph, Operation, Tensor
 from nnsched.graph.quantization import quantize
 from nnsched.graph.types import Array, Kind, TensorType
@@ -62,7 +62,7 @@ def delegated(graph: Graph) -> Graph:
 
 def forms_of(graph: Graph, operation: Operation, level: FeatureLevel) -> list[str]:
     """How the delegate changes the operation for a driver of this level, in words."""
-    if level >= FeatureLevel.HIDL_1_3 or not isinstance(graph, DelegatedGraph):
+    if Feature.SIGNED_8_BITS.exists_at(level) or not isinstance(graph, DelegatedGraph):
         return []
     forms = ["in unsigned 8-bit"] if _is_made_unsigned(graph, operation) else []
     if operation.kind == "HARD_SWISH" and graph.types(operation.reads)[0].kind in _EXPANDED:

@@ -12,11 +12,8 @@ from nnsched.ndk.footprints import Footprint
 from nnsched.ndk.memory import Memory
 from nnsched.ndk.model import check_operand
 from nnsched.ndk.pointers import bytes_at
-from nnsched.runtime import domains
-from nnsched.runtime.regions import Region
-
-_WORTH_COPYING = 2**18
-"""Bytes. Copying an output up to this size is quicker than arranging for a device to write it in place."""
+from nnsched.runtime.io import memory as domains
+from nnsched.runtime.io.regions import Region
 
 _Store = Array | domains.Memory
 
@@ -38,7 +35,7 @@ class Arguments:
             return
         self._set(index, (data := bytes_at(buffer, length), type_.shape), size)
         self.footprints[index] = Footprint(None, buffer, self._touched(length, size))
-        if length == size and (self._side == "input" or size <= _WORTH_COPYING):
+        if length == size and buffer % type_.dtype.itemsize == 0:
             self._arrays[index] = np.ndarray(type_.extents, type_.dtype, data)
 
     def set_memory(
@@ -59,7 +56,7 @@ class Arguments:
         return [each and Region(*each) for _, each in sorted(self.given.items())]
 
     def arrays(self) -> list[Array] | None:
-        """If all are plain buffers that hold just their tensors."""
+        """The tensors, if all are in plain aligned buffers that hold nothing else."""
         count = len(self._declared)
         return [self._arrays[index] for index in range(count)] if len(self._arrays) == count else None
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from nnsched.core.errors import BadStateError, require
-from nnsched.core.levels import FeatureLevel
+from nnsched.core.levels import Feature, FeatureLevel
 from nnsched.core.policy import ExecutionPreference, Priority
 from nnsched.graph.types import TensorType
 from nnsched.model.nnapi import tensor_type
@@ -15,9 +15,9 @@ from nnsched.ndk import device
 from nnsched.ndk.codes import TOKEN_BYTES
 from nnsched.ndk.handles import Handled
 from nnsched.ndk.model import Model
+from nnsched.runtime.io.tensors import TensorInfo
 from nnsched.runtime.net import Net
 from nnsched.runtime.options import RunOptions, member
-from nnsched.runtime.tensors import TensorInfo
 
 Side = Literal["input", "output"]
 
@@ -89,7 +89,7 @@ class Compilation(Handled):
 
     def timeout_of(self, nanoseconds: int) -> float | None:
         """In seconds. A device that knows nothing of deadlines is given none."""
-        heeded = self.require_single() >= FeatureLevel.HIDL_1_3
+        heeded = Feature.SCHEDULING.exists_at(self.require_single())
         return nanoseconds / 1e9 if nanoseconds and heeded else None
 
     def _require_unfinished(self) -> Model:

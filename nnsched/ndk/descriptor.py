@@ -8,8 +8,8 @@ from nnsched.graph.types import Kind, Shape, TensorType, are_compatible, format_
 from nnsched.ndk.compilation import Compilation, Side
 from nnsched.ndk.handles import Handled
 from nnsched.ndk.memory import Memory
-from nnsched.runtime import domains
-from nnsched.runtime.tensors import TensorInfo
+from nnsched.runtime.io import memory as domains
+from nnsched.runtime.io.tensors import TensorInfo
 
 
 class MemoryDesc(Handled):

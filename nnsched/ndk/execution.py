@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 
 from nnsched.core.errors import BadStateError, Error, InsufficientSizeError, as_error, require
-from nnsched.core.levels import FeatureLevel
+from nnsched.core.levels import Feature
 from nnsched.graph.types import Extents
 from nnsched.model.nnapi import Operand
 from nnsched.ndk.arguments import Arguments
@@ -16,9 +16,9 @@ from nnsched.ndk.handles import Handled
 from nnsched.ndk.memory import Memory
 from nnsched.ndk.pointers import null
 from nnsched.runtime import execution
-from nnsched.runtime.binding import Binding
+from nnsched.runtime.io.tensors import Result
+from nnsched.runtime.net import Binding
 from nnsched.runtime.options import RunOptions
-from nnsched.runtime.tensors import Result
 
 
 class ShortOutput(Exception):
@@ -90,26 +90,19 @@ class Execution(Handled):
     def compute(self, burst: Burst | None = None) -> None:
         self._launch()
         try:
-            result = None if burst else self._run_plainly()
-            if result is None:
-                result = self._bound().run_sync(burst=burst.stream if burst else None, **self._options)
-            self._outcome = result
+            self._outcome = self._run(burst)
         except BaseException as failure:
             self._outcome = as_error(failure)
             raise
 
-    def _run_plainly(self) -> Result | None:
-        """Copying small outputs costs less than a binding. None leaves the work, or the complaint, to one."""
+    def _run(self, burst: Burst | None) -> Result:
+        """An execution that computes only once, on plain buffers, would gain nothing from a binding."""
         inputs, outputs = self._inputs.arrays(), self._outputs.arrays()
-        if inputs is None or outputs is None:
-            return None
+        if self._reusable or burst or inputs is None or outputs is None:
+            return self._bound().run_sync(burst=burst.stream if burst else None, **self._options)
         require_apart(self._inputs.footprints, self._outputs.footprints)
-        result = self._net.run_sync(*inputs, **self._options)
-        for target, computed in zip(outputs, result, strict=True):
-            if target.shape != computed.shape:
-                return None
-            target[...] = computed
-        return result
+        options: RunOptions = {**self._options, "out": outputs}
+        return self._net.run_sync(*inputs, **options)
 
     def compute_in_burst(self, burst: Burst) -> None:
         require(burst.compilation is self._compilation, "the burst is of another compilation")
@@ -132,7 +125,7 @@ class Execution(Handled):
         for error in filter(None, (each.fence.error for each in dependencies)):
             raise Error(f"a dependency has failed: {error}")
         exported = all(
-            step.device.feature_level >= FeatureLevel.HIDL_1_3 for step in self._net.plan.steps[-1:]
+            Feature.FENCES.exists_at(step.device.feature_level) for step in self._net.plan.steps[-1:]
         )
         return self._start(options, dependencies, exported=exported)
 

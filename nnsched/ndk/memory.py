@@ -12,9 +12,9 @@ from nnsched.graph.types import Array, Shape
 from nnsched.memory.shared import SharedMemory
 from nnsched.ndk.footprints import Footprint
 from nnsched.ndk.handles import Handled
-from nnsched.runtime import domains
-from nnsched.runtime.copying import copy_memory
-from nnsched.runtime.tensors import TensorInfo
+from nnsched.runtime.io import memory as domains
+from nnsched.runtime.io.memory import copy_memory
+from nnsched.runtime.io.tensors import TensorInfo
 
 _HARDWARE_BUFFER = struct.Struct("=4sIiI")
 """The first fields of the stand-in in c/hardware_buffer.h."""

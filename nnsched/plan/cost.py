@@ -7,14 +7,14 @@ from decimal import Decimal
 from pathlib import Path
 
 from nnsched.core.errors import BadDataError
-from nnsched.core.levels import FeatureLevel
+from nnsched.core.levels import Feature
 from nnsched.core.policy import ExecutionPreference
 from nnsched.devices.interface import Device
 from nnsched.graph.graph import Graph, Operation
 from nnsched.plan.android import contenders, place_as_android
 from nnsched.plan.bodies import all_graphs, bodies_of
 from nnsched.plan.order import Group, group, varied_orders
-from nnsched.plan.plan import Choice, Choices, Rejection
+from nnsched.plan.partition import Choice, Choices, Rejection
 from nnsched.plan.prices import Price, Prices
 from nnsched.plan.search import Bid, Place, search
 from nnsched.plan.steps import Schedule, in_queue_order
@@ -59,7 +59,7 @@ def place_by_cost(
 
 
 def _with_refusals(main: Graph, device: Device, survey: Survey) -> Mapping[Operation, str | None]:
-    if device.feature_level >= FeatureLevel.HIDL_1_2:
+    if Feature.DYNAMIC_OUTPUTS.exists_at(device.feature_level):
         return survey[device]
     unsized = f"an output of unknown size needs feature level 29, and the device has {device.feature_level:d}"
     return {

@@ -9,7 +9,7 @@ from nnsched.graph.graph import Graph, Operation
 from nnsched.model.delegate import DelegatedGraph, forms_of
 from nnsched.plan.android import cpu_among
 from nnsched.plan.bodies import all_graphs
-from nnsched.plan.plan import Choice, Choices, Rejection, Step
+from nnsched.plan.partition import Choice, Choices, Rejection, Step
 
 _PARTITIONS_KEPT = 3
 

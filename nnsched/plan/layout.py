@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from nnsched.graph.graph import Graph
-from nnsched.graph.types import Extents, TensorType
+from nnsched.graph.types import Extents, Shape, TensorType
 from nnsched.memory.pools import Location, MutablePoolBuilder
 from nnsched.memory.preference import MemoryPreference
-from nnsched.plan.plan import Partition
+from nnsched.plan.partition import Partition
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +37,7 @@ class Layout:
     """Of each boundary tensor."""
     outputs: tuple[Room | None, ...]
     """None for one whose size only its writer will know."""
+    output_shapes: tuple[Shape, ...]
     temporaries: Mapping[int, Location]
     """Those that are in the pool. One whose size is zero or unknown is allocated on its own."""
     pool_size: int
@@ -61,4 +62,5 @@ def lay_out(partition: Partition, shaped: Graph) -> Layout:
         else None
         for index, type_ in zip(shaped.outputs, shaped.types(shaped.outputs), strict=True)
     )
-    return Layout(types, outputs, temporaries, pool.size)
+    shapes = tuple(type_.shape for type_ in shaped.types(shaped.outputs))
+    return Layout(types, outputs, shapes, temporaries, pool.size)

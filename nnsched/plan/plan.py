@@ -1,131 +1,21 @@
-"""A plan as plain data: where each operation goes and why, the steps, and the tensors between them."""
+"""A whole plan, and its description as plain data."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
-from nnsched.core.errors import Error
-from nnsched.devices.interface import Device
-from nnsched.graph.graph import Graph, Operation, Origin
-from nnsched.memory.preference import MINIMUM, MemoryPreference
+from nnsched.core.levels import FeatureLevel
+from nnsched.devices.remote.device import is_simulated
+from nnsched.graph.graph import Graph, Operation
+from nnsched.model.delegate import offer
+from nnsched.ops.calls import feature_level
+from nnsched.plan.layout import lay_out
+from nnsched.plan.partition import Choices, ControlFlow, Fallback, Partition, Placement, Step
 
-Placement = Literal["cost", "android"]
+Json = dict[str, Any]
 
-
-@dataclass(frozen=True, slots=True)
-class Rejection:
-    device: Device
-    declined: bool
-    """Whether it cannot run the operation, as opposed to having lost it to another."""
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
-class Choice:
-    device: Device | None
-    """None for an IF or WHILE that the runtime interprets."""
-    reason: str
-    rejections: tuple[Rejection, ...] = ()
-
-
-Choices = Mapping[Operation, Choice]
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Step:
-    """Operations that one device runs in one go. Tensors are numbered as in its partition's graph."""
-
-    index: int
-    """Its position in `Plan.steps`."""
-    device: Device
-    operations: tuple[Operation, ...] = field(repr=False)
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    after: tuple[int, ...]
-    """The positions, in its partition, of the stages whose results it reads."""
-    graph: Graph = field(repr=False)
-    """What the device prepares."""
-    preference: MemoryPreference = MINIMUM
-    interpreted: tuple[Origin, ...] = field(default=(), repr=False)
-    """The operations that run by their numpy reference rather than by a kernel."""
-    predicted_start: float = 0.0
-    """Seconds into the run. In a loop, that of the first iteration."""
-    predicted_seconds: float = 0.0
-    """For one run of the step, with its launch and transfers."""
-    transfer_bytes: int = 0
-    """Its inputs and outputs, other than those that stay in its device's memory."""
-    transfer_seconds: float = 0.0
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class ControlFlow:
-    """An IF or WHILE that the runtime interprets."""
-
-    operation: Operation
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    after: tuple[int, ...]
-    bodies: tuple["Partition", ...]
-    """The then and else branches, or the condition and the body."""
-
-
-Stage = Step | ControlFlow
-
-
-@dataclass(frozen=True, slots=True, order=True)
-class Role:
-    """One use of a tensor's memory by a step."""
-
-    step: int
-    direction: Literal["input", "output"]
-    position: int
-
-
-@dataclass(frozen=True, slots=True)
-class Boundary:
-    """An input, an output, or a temporary that passes between stages."""
-
-    roles: tuple[Role, ...]
-    preference: MemoryPreference
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Partition:
-    """The main graph or a subgraph, cut into stages. Each stage comes after those that it reads."""
-
-    graph: Graph = field(repr=False)
-    stages: tuple[Stage, ...]
-    boundaries: Mapping[int, Boundary] = field(default_factory=dict, repr=False)
-    """By tensor."""
-
-    @property
-    def only_step(self) -> Step | None:
-        """The step that takes just the graph's inputs to just its outputs, if there is nothing else."""
-        match self.stages:
-            case [Step() as step] if (step.inputs, step.outputs) == (self.graph.inputs, self.graph.outputs):
-                return step
-        return None
-
-    def steps(self) -> Iterator[Step]:
-        for stage in self.stages:
-            if isinstance(stage, Step):
-                yield stage
-            else:
-                for body in stage.bodies:
-                    yield from body.steps()
-
-
-@dataclass(frozen=True, slots=True)
-class Fallback:
-    """A device failed, and its work went elsewhere."""
-
-    device: Device
-    during: Literal["query", "prepare", "run"]
-    error: Error
-    remedy: str
-
-    def __str__(self) -> str:
-        return f"{self.error}; {self.remedy}"
+_VERSION = 1
+_ANDROID = dict(zip(FeatureLevel, ("8.1", "9", "10", "11", "12", "13", "13", "13"), strict=True))
+"""The first release that ships with each level."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -143,6 +33,129 @@ class Plan:
 
     def explain(self) -> dict[str, Any]:
         """The whole plan as lists, dicts, strings and numbers, ready to print or to write as JSON."""
-        from nnsched.plan.explain import explain
+        return _explained(self)
 
-        return explain(self)
+
+def _explained(plan: Plan) -> Json:
+    found: Json = {"steps": [], "control_flow": [], "temporaries": [], "pools": []}
+    _add(found, plan, plan.main, "main")
+    graph = plan.main.graph
+    return {
+        "version": _VERSION,
+        "placement": plan.placement,
+        "simulated": any(step["simulated"] for step in found["steps"]),
+        "predicted_seconds": plan.predicted_seconds,
+        "android": _oldest_android(graph),
+        "inputs": [_tensor(plan.main, index) for index in graph.inputs],
+        "outputs": [_tensor(plan.main, index) for index in graph.outputs],
+        **found,
+        "warnings": list(plan.warnings),
+        "fallbacks": [
+            {
+                "device": each.device.name,
+                "during": each.during,
+                "error": str(each.error),
+                "remedy": each.remedy,
+            }
+            for each in plan.fallbacks
+        ],
+    }
+
+
+def _oldest_android(graph: Graph) -> Json:
+    """The first release that takes every operation, and the operations that rule out the one before it."""
+    written = {operation: feature_level(graph, operation) for operation in graph.operations}
+    blocking: list[Operation] = []
+    for level, release in _ANDROID.items():
+        offered, needed = offer(graph, level), dict(written)
+        for operation, parts in offered.parts.items():
+            levels = [feature_level(offered.graph, part) for part in parts]
+            needed[operation] = None if None in levels else max(filter(None, levels))
+        beyond = [operation for operation, least in needed.items() if least is None or least > level]
+        if not beyond:
+            return {"release": release, "feature_level": int(level), "operations": _origins(blocking)}
+        blocking = beyond
+    return {"release": None, "feature_level": None, "operations": _origins(blocking)}
+
+
+def _origins(operations: list[Operation]) -> list[Json]:
+    return [asdict(origin) for origin in dict.fromkeys(each.origin for each in operations)]
+
+
+def _add(found: Json, plan: Plan, partition: Partition, scope: str) -> None:
+    layout, results = lay_out(partition, partition.graph), set(partition.graph.outputs)
+    if layout.pool_size:
+        found["pools"].append({"scope": scope, "size": layout.pool_size})
+    for stage in partition.stages:
+        for index in stage.outputs:
+            if index not in results:
+                at = layout.temporaries.get(index)
+                place = {"offset": at and at.offset, "length": at and at.length}
+                place["padded_length"] = at and at.length + at.extra
+                found["temporaries"].append({"scope": scope, **_tensor(partition, index), **place})
+        if isinstance(stage, Step):
+            found["steps"].append({"scope": scope, **_step(plan, partition, stage)})
+            continue
+        found["control_flow"].append({"scope": scope, **_operation(plan, partition.graph, stage.operation)})
+        parts = ("then", "else") if stage.operation.kind == "IF" else ("condition", "body")
+        for part, body in zip(parts, stage.bodies, strict=True):
+            _add(found, plan, body, f"{scope}/{stage.operation.origin.index}/{part}")
+
+
+def _step(plan: Plan, partition: Partition, step: Step) -> Json:
+    interpreted = set(step.interpreted)
+    return {
+        "index": step.index,
+        "device": step.device.name,
+        "simulated": is_simulated(step.device),
+        "feature_level": int(step.device.feature_level),
+        "after": [index for at in step.after for index in _indices(partition.stages[at])],
+        "predicted_start": step.predicted_start,
+        "predicted_seconds": step.predicted_seconds,
+        "transfer_bytes": step.transfer_bytes,
+        "transfer_seconds": step.transfer_seconds,
+        "preference": asdict(step.preference),
+        "inputs": list(step.inputs),
+        "outputs": list(step.outputs),
+        "operations": [
+            {**_operation(plan, partition.graph, operation), "interpreted": operation.origin in interpreted}
+            for operation in step.operations
+        ],
+    }
+
+
+def _indices(stage: Step | ControlFlow) -> list[int]:
+    if isinstance(stage, Step):
+        return [stage.index]
+    return [step.index for body in stage.bodies for step in body.steps()]
+
+
+def _operation(plan: Plan, graph: Graph, operation: Operation) -> Json:
+    choice, level = plan.choices[operation], feature_level(graph, operation)
+    return {
+        "index": operation.origin.index,
+        "name": operation.origin.name,
+        "kind": operation.kind,
+        "feature_level": level and int(level),
+        "inputs": [_operand(graph, index) for index in operation.reads],
+        "outputs": [_operand(graph, index) for index in operation.outputs],
+        "reason": choice.reason,
+        "rejections": [
+            {"device": each.device.name, "declined": each.declined, "reason": each.reason}
+            for each in choice.rejections
+        ],
+    }
+
+
+def _operand(graph: Graph, index: int) -> Json:
+    tensor = graph.tensors[index]
+    return {"tensor": index, "name": tensor.name, "type": str(tensor.type)}
+
+
+def _tensor(partition: Partition, index: int) -> Json:
+    boundary = partition.boundaries[index]
+    return {
+        **_operand(partition.graph, index),
+        "preference": asdict(boundary.preference),
+        "roles": [asdict(role) for role in boundary.roles],
+    }

@@ -11,7 +11,8 @@ from nnsched.memory.preference import device_preference
 from nnsched.plan.android import place_as_android
 from nnsched.plan.cost import place_by_cost
 from nnsched.plan.delegation import partition_warnings, with_forms
-from nnsched.plan.plan import Placement, Plan, Step
+from nnsched.plan.partition import Placement, Step
+from nnsched.plan.plan import Plan
 from nnsched.plan.prices import Prices
 from nnsched.plan.roles import with_boundaries
 from nnsched.plan.steps import in_queue_order, partition

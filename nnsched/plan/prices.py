@@ -5,10 +5,10 @@ from functools import cache
 from typing import NamedTuple
 
 from nnsched.devices.capabilities import Capability
+from nnsched.devices.cost.prediction import performance_of, repeats, seconds_for
+from nnsched.devices.cost.workload import workloads
 from nnsched.devices.interface import Costs, Device
-from nnsched.devices.prediction import performance_of, repeats, seconds_for
 from nnsched.devices.weights import constant_weights
-from nnsched.devices.workload import workloads
 from nnsched.graph.graph import Graph, Operation
 from nnsched.graph.types import TensorType
 from nnsched.model.delegate import offer

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from nnsched.memory.preference import fold
 from nnsched.plan.bodies import arguments_of
-from nnsched.plan.plan import Boundary, ControlFlow, Partition, Role, Stage, Step
+from nnsched.plan.partition import Boundary, ControlFlow, Partition, Role, Stage, Step
 
 
 def with_boundaries(main: Partition, steps: Sequence[Step]) -> Partition:

@@ -9,7 +9,7 @@ from nnsched.graph.graph import Graph, Operation
 from nnsched.ops.inference import with_shapes
 from nnsched.plan.bodies import bodies_of
 from nnsched.plan.order import Group, group
-from nnsched.plan.plan import Choices, ControlFlow, Partition, Stage, Step
+from nnsched.plan.partition import Choices, ControlFlow, Partition, Stage, Step
 
 Schedule = Mapping[Graph, Sequence[Group]]
 """The stages of the main graph and of each interpreted body. Each comes after those that it reads."""

@@ -48,7 +48,9 @@ def remembered(
 def _planner() -> str:
     """Stands for the code that prices and searches, since another release may choose otherwise."""
     package = Path(__file__).parents[1]
-    sources = sorted([*package.glob("plan/*.py"), *package.glob("devices/*.py")])
+    sources = sorted(
+        [*package.glob("plan/*.py"), *package.glob("devices/*.py"), *package.glob("devices/cost/*.py")]
+    )
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nnsched.core.errors import BadDataError, Error
-from nnsched.core.levels import FeatureLevel
+from nnsched.core.levels import Feature, FeatureLevel
 from nnsched.devices.capabilities import Capability
 from nnsched.devices.interface import Device
 from nnsched.devices.levels import beyond_level
@@ -99,7 +99,7 @@ def _show(device: Device, graph: Graph, answers: dict[Operation, str | None]) ->
 
 def withheld(graph: Graph, operation: Operation, level: FeatureLevel) -> str | None:
     """Why a device of this level is not shown the operation. One at the runtime's own level sees all."""
-    return None if level >= FeatureLevel.AIDL_4 else beyond_level(graph, operation, level)
+    return None if Feature.OPERATIONS_BEYOND_NNAPI.exists_at(level) else beyond_level(graph, operation, level)
 
 
 def slice_of(graph: Graph, kept: Sequence[Operation]) -> Graph:

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from nnsched.core.levels import FeatureLevel
 from nnsched.core.policy import ExecutionPreference
-from nnsched.devices.interface import Device
-from nnsched.devices.prediction import repeats
+from nnsched.devices.cost.prediction import repeats
+from nnsched.devices.interface import Device, may_hold
 from nnsched.graph.graph import Graph, Operation
 from nnsched.plan.bodies import bodies_of
-from nnsched.plan.plan import Partition, Stage, Step
+from nnsched.plan.partition import Partition, Stage, Step
 from nnsched.plan.prices import Prices, bytes_of
 from nnsched.plan.steps import Cut, Schedule, cut
 
@@ -79,9 +78,7 @@ def interpreted(operation: Operation, schedule: Schedule, prices: Prices) -> For
 
 def keeps_tensors(device: Device | None) -> bool:
     """Whether the runtime leaves a temporary on the device between two of its steps."""
-    if device is None or not device.keeps_tensors:
-        return False
-    return device.feature_level >= FeatureLevel.HIDL_1_3 and device.stops_promptly
+    return device is not None and device.keeps_tensors and may_hold(device)
 
 
 def _moved_bytes(graph: Graph, stages: Sequence[Cut]) -> Iterator[int]:

@@ -1,33 +1,15 @@
-"""The handle of a run that was started, and its outputs before they exist."""
+"""The handle of a run that was started."""
 
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn, cast
+from collections.abc import Generator
+from typing import Any
 
-from nnsched.core.errors import BadDataError, CancelledError
+from nnsched.core.errors import CancelledError
 from nnsched.core.fence import Fence
 from nnsched.devices.interface import Slot
-from nnsched.graph.types import Array, TensorType
-from nnsched.plan.plan import Fallback
-from nnsched.runtime.run import Run
-from nnsched.runtime.tensors import Named, Result
-from nnsched.runtime.timing import timing_of
-
-
-@dataclass(slots=True, eq=False)
-class PendingOutput:
-    """An output that may not have been computed yet. A run that takes it as an input waits for it."""
-
-    fence: Fence
-    type: TensorType
-    slot: Slot
-
-    def __array__(self, *_: object, **__: object) -> NoReturn:
-        """Numpy would otherwise make an array of one object."""
-        raise BadDataError("a pending output is only for passing to a run; await its execution for the array")
-
-    def __repr__(self) -> str:
-        return f"<PendingOutput {self.type}>"
+from nnsched.plan.plan import Plan
+from nnsched.runtime.engine.run import Run
+from nnsched.runtime.io.inputs import PendingOutput
+from nnsched.runtime.io.tensors import Named, Result, TensorInfo
 
 
 class Execution:
@@ -35,10 +17,17 @@ class Execution:
 
     __slots__ = ("__weakref__", "_fallbacks", "_run", "fence", "outputs")
 
-    def __init__(self, run: Run, outputs: Named[PendingOutput], fallbacks: tuple[Fallback, ...]) -> None:
-        self._run, self._fallbacks = run, fallbacks
+    def __init__(self, run: Run, infos: Named[TensorInfo], plan: Plan) -> None:
+        self._run, self._fallbacks = run, plan.fallbacks
         self.fence: Fence = run.fence
-        self.outputs = outputs
+        self.outputs = infos.like(
+            [
+                PendingOutput(
+                    run.fence, run.layout.types[index] if run.layout else info.type.with_shape(None), slot
+                )
+                for info, index, slot in zip(infos, plan.main.graph.outputs, run.outputs, strict=False)
+            ]
+        )
 
     def done(self) -> bool:
         return self.fence.done()
@@ -60,25 +49,7 @@ class Execution:
         for output in self.outputs:
             if (slot := output.slot).buffer and slot.array is not None:
                 output.slot = Slot(slot.array, slot.padding)  # The caller may now change the array.
-        arrays = arrays_of([output.slot for output in self.outputs])
-        return result_of(self._run, arrays, self.outputs.names, self._fallbacks)
+        return self._run.result(self.outputs.names, self._fallbacks)
 
     def __repr__(self) -> str:
         return f"<Execution of {self._run.name!r}: {'done' if self.done() else 'pending'}>"
-
-
-def result_of(
-    run: Run, arrays: list[Array], names: tuple[str, ...], fallbacks: tuple[Fallback, ...]
-) -> Result:
-    result = Result(arrays, names, (*fallbacks, *run.fallbacks) if run.fallbacks else fallbacks)
-    if extras := run.extras:
-        for at, given in extras.results.items():
-            arrays[at] = given
-        if extras.timed and run.fence.record:
-            result.timing = timing_of(run.fence.record.steps)
-    return result
-
-
-def arrays_of(outputs: Sequence[Slot]) -> list[Array]:
-    """Of a run that has succeeded."""
-    return cast("list[Array]", [slot.array for slot in outputs])

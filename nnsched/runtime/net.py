@@ -1,24 +1,30 @@
-"""A compiled model, and a stream of its runs."""
+"""A compiled model, and the ways to run it: plainly, in a burst, or with bound arguments."""
 
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Self, Unpack
 
-import numpy as np
-
-from nnsched.core.errors import BadDataError, BadStateError, concerning, require
-from nnsched.graph.types import Array
-from nnsched.runtime.binding import Binding
-from nnsched.runtime.buffers import Buffers, allocate
-from nnsched.runtime.domains import Memory
+from nnsched.core.errors import (
+    BadDataError,
+    BadStateError,
+    CancelledError,
+    Error,
+    as_error,
+    concerning,
+    require,
+)
+from nnsched.core.interrupts import is_interruption
+from nnsched.core.waiting import checkpoint, outlast
+from nnsched.runtime.engine.launcher import Launcher
+from nnsched.runtime.engine.run import ENDED, Run
 from nnsched.runtime.execution import Execution
-from nnsched.runtime.extras import Token
-from nnsched.runtime.importing import pre_import
-from nnsched.runtime.launcher import Launcher, Outcome
-from nnsched.runtime.options import RunOptions
-from nnsched.runtime.repetition import Carried
-from nnsched.runtime.tensors import Result, TensorInfo
+from nnsched.runtime.io.arguments import Arguments
+from nnsched.runtime.io.buffers import Buffers, allocate, pre_import
+from nnsched.runtime.io.state import BurstState
+from nnsched.runtime.io.tensors import Result
+from nnsched.runtime.options import RunOptions, config_of
 
 
 class Net:
@@ -29,20 +35,21 @@ class Net:
     the options.
     """
 
-    def __init__(self, launcher: Launcher) -> None:
-        self._launcher = launcher
+    def __init__(self, launcher: Launcher, owner: object) -> None:
+        self._launcher, self._ports, self._owner = launcher, launcher.ports, owner
         self.name, self.plan = launcher.name, launcher.plan
-        self.inputs, self.outputs = launcher.inputs, launcher.outputs
+        self.inputs, self.outputs = launcher.ports.inputs, launcher.ports.outputs
 
     async def run(self, *inputs: object, **options: Unpack[RunOptions]) -> Result:
         """Borrows the inputs until it ends, and waits if the queue is full.
 
         Cancelling it stops the work. However it ends, no device touches the caller's memory again.
         """
-        return (await self._launcher.run(inputs, self._launcher.initial, options))[0]
+        return await self._run(inputs, options)
 
     def run_sync(self, *inputs: object, **options: Unpack[RunOptions]) -> Result:
-        return self._launcher.run_sync(inputs, self._launcher.initial, options)[0]
+        """As `run`, but it blocks."""
+        return self._run_sync(inputs, options)
 
     def start(self, *inputs: object, **options: Unpack[RunOptions]) -> Execution:
         """Returns at once, or raises RESOURCE_EXHAUSTED_TRANSIENT if the queue is full.
@@ -50,11 +57,15 @@ class Net:
         Inputs that are plain arrays are copied. Buffers from `allocate`, all other kinds of input,
         and `out` are borrowed until the execution's fence signals.
         """
-        return self._launcher.start(inputs, options)
+        return self._start(inputs, options)
 
-    def bind(self, *inputs: object, out: object = None) -> Binding:
+    def bind(self, *inputs: object, out: object = None) -> "Binding":
         """Checks the arguments once, for any number of runs. It borrows them and copies nothing."""
-        return Binding(self._launcher, self._launcher.bind(inputs, out))
+        try:
+            self._launcher.admission.require_open()
+            return Binding(self, self._ports.check(inputs, out))
+        except Exception as failure:
+            raise as_error(failure).within(self.name) from failure.__cause__
 
     def allocate(self) -> Buffers:
         """Zeroed arrays for all inputs and outputs, in one pool of shared memory laid out as they prefer."""
@@ -67,81 +78,146 @@ class Net:
         """A stream of runs that keeps the model's variables, and feeds outputs back to the inputs named."""
         with concerning(self.name):
             self._launcher.admission.require_open()
-            return Burst(self._launcher, {} if carry is None else carry)
+            return Burst(self, BurstState(self._ports, {} if carry is None else carry))
 
     async def aclose(self) -> None:
         """Refuses new runs, waits for those in flight, and frees the model, even if this is cancelled."""
-        self._launcher.admission.close()
+        self._launcher.close()
         await self._launcher.freed
 
     def close(self) -> None:
-        self._launcher.admission.close()
-        self._launcher.freed.wait_sync()
+        """As `aclose`, but it blocks. In a signal handler it does not wait for a run that it interrupted."""
+        self._launcher.close()
+        if not self._launcher.is_busy_here():
+            self._launcher.freed.wait_sync()
 
     def __repr__(self) -> str:
         return f"<Net {self.name!r} on {', '.join(step.device.name for step in self.plan.steps)}>"
 
+    async def _run(
+        self,
+        inputs: Sequence[object],
+        options: RunOptions,
+        burst: "Burst | None" = None,
+        binding: "Binding | None" = None,
+    ) -> Result:
+        run = Run(self._launcher.admission, self._owner)
+        try:
+            self._launch(run, inputs, options, burst, binding)
+            await (run.fence.wait() if run.was_enqueued else checkpoint())
+            if burst is not None:
+                burst._commit(run)
+        except BaseException as interruption:
+            if _give_up(run, "the task that waited for it was cancelled"):
+                await outlast(run.fence, interruption)
+            raise
+        finally:
+            # This makes no call, so that no signal handler can cut it short.
+            if run.burst is not None and run.burst.claimant is run:
+                run.burst.claimant = None
+        return run.result(self.outputs.names, self.plan.fallbacks)
+
+    def _run_sync(
+        self,
+        inputs: Sequence[object],
+        options: RunOptions,
+        burst: "Burst | None" = None,
+        binding: "Binding | None" = None,
+    ) -> Result:
+        run = Run(self._launcher.admission, self._owner)
+        try:
+            self._launch(run, inputs, options, burst, binding)
+            if run.was_enqueued:
+                run.fence.wait_sync()
+            if burst is not None:
+                burst._commit(run)
+        except BaseException:
+            if _give_up(run, "the wait for it was interrupted"):
+                with suppress(Error):
+                    run.fence.wait_sync()
+            raise
+        finally:
+            if run.burst is not None and run.burst.claimant is run:
+                run.burst.claimant = None
+        return run.result(self.outputs.names, self.plan.fallbacks)
+
+    def _start(
+        self, inputs: Sequence[object], options: RunOptions, binding: "Binding | None" = None
+    ) -> Execution:
+        run = Run(self._launcher.admission, self._owner)
+        try:
+            self._launch(run, inputs, options, None, binding, started=True)
+            return Execution(run, self.outputs, self.plan)
+        except BaseException:
+            _give_up(run, "the call that started it was interrupted")
+            raise
+
+    def _launch(
+        self,
+        run: Run,
+        inputs: Sequence[object],
+        options: RunOptions,
+        burst: "Burst | None",
+        binding: "Binding | None",
+        started: bool = False,
+    ) -> None:
+        """Every call comes here. A burst or a binding only decides where the arguments come from."""
+        try:
+            if options:
+                run.config = config_of(options)
+            if binding is not None:
+                arguments = binding._claim(run, burst)
+            elif burst is not None:
+                run.burst = burst._state
+                arguments = self._ports.check(inputs, run.config.out, *burst._state.claim(run))
+            else:
+                arguments = self._ports.check(inputs, run.config.out)
+            self._launcher.launch(run, arguments, started)
+        except Exception as failure:
+            if run.was_enqueued or is_interruption(failure):
+                raise
+            run.withdraw()
+            raise as_error(failure).within(self.name) from failure.__cause__
+
+
+def _give_up(run: Run, reason: str) -> bool:
+    """Stops a run whose caller is leaving with an exception. Says whether the caller must wait for it."""
+    if not run.was_enqueued:
+        run.withdraw()
+        return False
+    if run.fence.done():
+        _ = run.fence.error  # The caller has lost interest, so a failure that came just before is not logged.
+        return False
+    run.abort(CancelledError(reason))
+    return True
+
 
 class Burst:
-    """Runs one at a time. A run that fails or is cancelled leaves the state as it was.
+    """Made by `Net.burst`. It takes one run at a time, and a run that fails or is cancelled changes nothing.
 
     A carried input starts at zero and is left out of the arguments; giving it sets it for that run.
     """
 
-    def __init__(self, launcher: Launcher, carry: Mapping[str, str]) -> None:
-        require(isinstance(carry, Mapping), "carry must be a dict from output names to input names")
-        inputs, outputs = launcher.inputs, launcher.outputs
-        with concerning("carry goes from an output's name to an input's"):
-            self._sources = {inputs.position(to): outputs.position(source) for source, to in carry.items()}
-        require(len(self._sources) == len(carry), "carry feeds two outputs to one input")
-        for to, source in self._sources.items():
-            given, taken = outputs[source], inputs[to]
-            if (given.dtype, given.type.quantization) != (taken.dtype, taken.type.quantization):
-                raise BadDataError(f"output {given} cannot be carried to input {taken}: their types differ")
-            launcher.checks.check_shape(to, given.shape)
-        self._launcher = launcher
-        self._carried: Carried | None = Carried(
-            launcher.initial.state, {to: _zeros(inputs[to]) for to in self._sources}, Token()
-        )
-        self._busy = threading.Lock()
+    def __init__(self, net: Net, state: BurstState) -> None:
+        self._net, self._state = net, state
 
     async def run(self, *inputs: object, **options: Unpack[RunOptions]) -> Result:
         """As `Net.run`."""
-        with self._turn() as carried:
-            return self._keep(await self._launcher.run(inputs, carried, options))
+        return await self._net._run(inputs, options, self)
 
     def run_sync(self, *inputs: object, **options: Unpack[RunOptions]) -> Result:
-        with self._turn() as carried:
-            return self._keep(self._launcher.run_sync(inputs, carried, options))
+        """As `run`, but it blocks."""
+        return self._net._run_sync(inputs, options, self)
 
-    @contextmanager
-    def _turn(self) -> Iterator[Carried]:
-        if not self._busy.acquire(blocking=False):
-            raise BadStateError(
-                f"{self._launcher.name}: this burst is busy; give each stream a burst of its own"
-            )
+    def _commit(self, run: Run) -> None:
         try:
-            if self._carried is None:
-                raise BadStateError(f"{self._launcher.name}: this burst is closed")
-            yield self._carried
-        finally:
-            self._busy.release()
-
-    def _keep(self, outcome: Outcome) -> Result:
-        result, state = outcome
-        if last := self._carried:  # The copies are needed because results are the caller's to change.
-            fed_back = {to: self._copy_of(result[at]) for to, at in self._sources.items()}
-            self._carried = Carried(state, fed_back, last.burst)
-        return result
-
-    def _copy_of(self, output: object) -> Array:
-        if not isinstance(output, np.ndarray | Memory):
-            raise BadDataError(f"{self._launcher.name}: a carried output cannot go to a DLPack tensor")
-        return np.array(output)
+            self._state.commit(run.arrays())
+        except Error as error:
+            raise error.within(self._net.name) from None
 
     def close(self) -> None:
         """Drops the state, and refuses further runs."""
-        self._carried = None
+        self._state.close()
 
     def __enter__(self) -> Self:
         return self
@@ -156,5 +232,41 @@ class Burst:
         self.close()
 
 
-def _zeros(info: TensorInfo) -> Array | None:
-    return np.full(info.type.extents, info.zero_point, info.dtype) if info.type.is_static else None
+class _Token:
+    """Stands for a binding in the requests that devices get."""
+
+
+class Binding:
+    """Made by `Net.bind`. Each launch reads what the inputs hold then, and only one may be unfinished."""
+
+    def __init__(self, net: Net, arguments: Arguments) -> None:
+        self._net, self._arguments, self._token = net, arguments, _Token()
+        self._lock = threading.Lock()
+        self._latest: Run | None = None
+
+    async def run(self, *, burst: Burst | None = None, **options: Unpack[RunOptions]) -> Result:
+        """As `Net.run`, or with a burst of the same net as `Burst.run`."""
+        return await self._net._run((), options, burst, self)
+
+    def run_sync(self, *, burst: Burst | None = None, **options: Unpack[RunOptions]) -> Result:
+        """As `run`, but it blocks."""
+        return self._net._run_sync((), options, burst, self)
+
+    def start(self, **options: Unpack[RunOptions]) -> Execution:
+        """As `Net.start`, but it borrows every input."""
+        return self._net._start((), options, self)
+
+    def _claim(self, run: Run, burst: Burst | None) -> Arguments:
+        if run.config.out is not None:
+            raise BadDataError("a binding has its outputs already; give out= to bind()")
+        with self._lock:
+            if self._latest is not None and self._latest.state is not ENDED:
+                raise BadStateError("this binding is busy; wait for its run, or bind other buffers")
+            self._latest, run.binding, arguments = run, self._token, self._arguments
+        if burst is None:
+            return arguments
+        require(getattr(burst, "_net", None) is self._net, "burst must be one that this net's burst() made")
+        run.burst = burst._state
+        if not (variables := burst._state.claim(run)[0]):
+            return arguments
+        return replace(arguments, inputs=[*arguments.inputs[: -len(variables)], *variables], layout=None)

@@ -1,18 +1,17 @@
-"""The options of a run, as given and as checked."""
+"""The options of a run, and their checks."""
 
 import math
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, TypedDict, TypeVar
 
 from nnsched.core.errors import BadDataError
 from nnsched.core.fence import Fence
-from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, MAX_LOOP_TIMEOUT, Priority, seconds
+from nnsched.core.policy import MAX_LOOP_TIMEOUT, Priority, seconds
+from nnsched.runtime.engine.run import RunConfig
 from nnsched.runtime.execution import Execution
-from nnsched.runtime.extras import Token
-from nnsched.runtime.trace import Trace
+from nnsched.runtime.telemetry.trace import Trace
 
 E = TypeVar("E", bound=IntEnum)
 
@@ -37,55 +36,36 @@ class RunOptions(TypedDict, total=False):
     """Whether to measure `Result.timing`."""
 
 
-@dataclass(slots=True)
-class Terms:
-    out: object = None
-    after: Sequence[Fence] = ()
-    priority: Priority = Priority.MEDIUM
-    deadline: float | None = None
-    loop_timeout: float = DEFAULT_LOOP_TIMEOUT
-    trace: Trace | None = None
-    timing: bool = False
-    fenced_timeout: float = math.inf
-    burst: Token | None = None
-    binding: Token | None = None
-    plain: bool = True
-    """Whether nothing in them stands in the way of computing at once, on the caller's thread."""
-
-
 _YEAR = 365 * 24 * 3600
-_DEFAULTS = Terms()
-_PLAIN_OPTIONS = frozenset({"priority", "timeout", "deadline"})
+_PLAIN_OPTIONS = frozenset({"out", "priority", "timeout", "deadline"})
 
 
-def terms_of(options: RunOptions) -> Terms:
-    if not options:
-        return _DEFAULTS
-    terms = Terms()
+def config_of(options: RunOptions) -> RunConfig:
+    config = RunConfig(options.get("out"))
     if "priority" in options:
-        terms.priority = member(Priority, options["priority"])
+        config.priority = member(Priority, options["priority"])
     if "timeout" in options or "deadline" in options:
-        terms.deadline = deadline_of(options.get("timeout"), options.get("deadline"))
+        config.deadline = deadline_of(options.get("timeout"), options.get("deadline"))
     if _PLAIN_OPTIONS.issuperset(options):
-        return terms
+        return config
     for name in options.keys() - RunOptions.__optional_keys__:
         known = ", ".join(RunOptions.__annotations__)
         raise BadDataError(f"a run has no option {name!r}; it has: {known}. Inputs by name go in one dict")
-    terms.out, terms.after = options.get("out"), _fences(options.get("after"))
+    config.after = _fences(options.get("after"))
     if (loop_timeout := options.get("loop_timeout")) is not None:
-        terms.loop_timeout = min(seconds(loop_timeout, "loop_timeout"), MAX_LOOP_TIMEOUT)
-        if terms.loop_timeout < 0:
+        config.loop_timeout = min(seconds(loop_timeout, "loop_timeout"), MAX_LOOP_TIMEOUT)
+        if config.loop_timeout < 0:
             raise BadDataError(f"loop_timeout cannot be negative, as {loop_timeout} is")
-    terms.trace = options.get("trace")
-    if not isinstance(terms.trace, Trace | None):
-        raise BadDataError(f"trace must be a nnsched.Trace(), not {terms.trace!r}")
-    terms.timing = options.get("timing", False)
-    if not isinstance(terms.timing, bool):
-        raise BadDataError(f"timing must be True or False, not {terms.timing!r}")
-    terms.fenced_timeout = seconds(options.get("fenced_timeout"), "fenced_timeout")
-    watched = terms.trace or terms.timing or loop_timeout is not None or terms.fenced_timeout < math.inf
-    terms.plain = not terms.after and terms.out is None and not watched
-    return terms
+    config.trace = options.get("trace")
+    if not isinstance(config.trace, Trace | None):
+        raise BadDataError(f"trace must be a nnsched.Trace(), not {config.trace!r}")
+    config.timing = options.get("timing", False)
+    if not isinstance(config.timing, bool):
+        raise BadDataError(f"timing must be True or False, not {config.timing!r}")
+    config.fenced_timeout = seconds(options.get("fenced_timeout"), "fenced_timeout")
+    watched = config.trace or config.timing or loop_timeout is not None or config.fenced_timeout < math.inf
+    config.allows_inline = not config.after and not watched
+    return config
 
 
 def deadline_of(timeout: object, deadline: object) -> float | None:

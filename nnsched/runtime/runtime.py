@@ -2,43 +2,55 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Self, get_args
+from typing import Any, Self, get_args
 
-from nnsched.core.errors import BadDataError, DeadlineError, concerning, require
+from nnsched.core.errors import BadDataError, DeadlineError, as_error, concerning, require
+from nnsched.core.jobs import Job
 from nnsched.core.policy import ExecutionPreference
 from nnsched.devices.capabilities import Capability
 from nnsched.devices.cpu import CpuDevice
 from nnsched.devices.interface import Costs, Device
+from nnsched.graph.graph import Graph
+from nnsched.model.load import load
+from nnsched.model.model import Model
+from nnsched.ops.inference import with_shapes
 from nnsched.plan.cost import in_canonical_order
-from nnsched.plan.plan import Placement, Plan
+from nnsched.plan.partition import Placement
+from nnsched.plan.plan import Plan
 from nnsched.plan.support import Support
-from nnsched.runtime.assembly import InputShapes, Source, assemble, discard, shaped
-from nnsched.runtime.calibration import calibrate
-from nnsched.runtime.compilation import CompileOptions, plan_graph, query_graph
-from nnsched.runtime.dispatcher import Spares
-from nnsched.runtime.health import Health
-from nnsched.runtime.launcher import Launcher
-from nnsched.runtime.lifetime import Lifetime
+from nnsched.runtime.batching.batcher import Batcher
+from nnsched.runtime.batching.independence import row_shapes
+from nnsched.runtime.compile.calibration import calibrate
+from nnsched.runtime.compile.compiler import CompileOptions, compile_graph, plan_graph, query_graph
+from nnsched.runtime.engine.executor import Executor
+from nnsched.runtime.engine.launcher import Launcher
+from nnsched.runtime.health.fallback import FallbackDevices
+from nnsched.runtime.health.monitor import HealthMonitor
+from nnsched.runtime.io.inputs import compile_shapes
+from nnsched.runtime.lifetime import Lifetime, Owner
 from nnsched.runtime.net import Net
 from nnsched.runtime.options import deadline_of, member
-from nnsched.runtime.statistics import Statistics
-from nnsched.runtime.threads import Job
+from nnsched.runtime.telemetry.statistics import Statistics
 
 Folder = str | os.PathLike[str]
+Source = Model | str | os.PathLike[str] | bytes
+InputShapes = Sequence[Sequence[int]] | Mapping[str, Sequence[int]]
 
 _MAX_BATCH = 1024
 
 
 class Runtime:
-    """Owns all background work until it is closed. It is tied to no task, thread or event loop.
+    """A set of devices, which the models that it compiles share. It is tied to no task, thread or loop.
 
     It chooses among `devices`, by default this machine's, and falls back within them unless it is
     `strict`. Each net may have `queue_limit` runs of each priority in flight. One that is `protected`
     lets only devices with PROTECTED_CONTENT_ALLOCATION see a model or its data.
+
+    Close it to end its threads. If it is dropped with all its nets, it closes with a ResourceWarning.
     """
 
     def __init__(
@@ -54,8 +66,10 @@ class Runtime:
         self.devices = _distinct([CpuDevice()] if devices is None else devices)
         self._protected = protected
         require(self._usable(), "a protected runtime needs a device with PROTECTED_CONTENT_ALLOCATION")
-        self._strict, self._health = strict, Health(self.devices, hang_timeout)
-        self._lifetime = Lifetime(self.devices, self._health, queue_limit)
+        self._strict, self._health = strict, HealthMonitor(self.devices, hang_timeout)
+        self._owner = Owner()
+        self._lifetime = Lifetime(self._owner, self.devices, self._health, queue_limit)
+        self._background = self._lifetime.services.background
         self._measured: Mapping[Device, Costs] = {}
 
     async def compile(
@@ -80,7 +94,7 @@ class Runtime:
         """
         options = self._options(devices, placement, preference, cache)
         job = self._start_compiling(model, shapes, options, max_batch, deadline_of(timeout, deadline))
-        return Net(await job.result())
+        return Net(await job.result(), self._owner)
 
     def compile_sync(
         self,
@@ -97,7 +111,7 @@ class Runtime:
     ) -> Net:
         options = self._options(devices, placement, preference, cache)
         job = self._start_compiling(model, shapes, options, max_batch, deadline_of(timeout, deadline))
-        return Net(job.result_sync())
+        return Net(job.result_sync(), self._owner)
 
     async def supported_operations(
         self,
@@ -125,8 +139,7 @@ class Runtime:
         self, source: Source, shapes: InputShapes | None, devices: Iterable[Device | str] | None
     ) -> Job[tuple[Support, ...]]:
         options = self._options(devices)
-        start = self._lifetime.background.start
-        return start(lambda _: query_graph(shaped(source, shapes)[1], options), lambda _: None)
+        return self._background.start(lambda _: query_graph(_shaped(source, shapes)[1], options))
 
     def _plan(
         self,
@@ -136,7 +149,7 @@ class Runtime:
         preference: ExecutionPreference,
     ) -> Plan:
         """What `compile` would start from, for `nnsched explain`. It blocks, and prepares nothing."""
-        model, graph = shaped(source, shapes)
+        model, graph = _shaped(source, shapes)
         with concerning(model.name):
             return plan_graph(model.name, graph, self._options(None, placement, preference))
 
@@ -186,16 +199,44 @@ class Runtime:
         late = DeadlineError("the compilation missed its deadline")
         if deadline is not None and deadline <= time.monotonic():
             raise late
-        lifetime, others = self._lifetime, self._usable() if options.may_fall_back else []
-        explicit = options.devices is not self.devices
-        spares = Spares(
-            others, options.preference, lifetime.background, self._health, self._measured, explicit
+        job = self._background.start(
+            partial(self._compile, source, shapes, options, max_batch), Launcher.close
         )
-        work = partial(assemble, source, shapes, max_batch, options, spares, lifetime)
-        job = lifetime.background.start(work, discard)
         if deadline is not None:
-            lifetime.services.alarms.set(deadline, partial(job.settle, late), unless=job)
+            self._lifetime.services.alarms.set(deadline, partial(job.settle, late), unless=job)
         return job
+
+    def _compile(
+        self,
+        source: Source,
+        shapes: InputShapes | None,
+        options: CompileOptions,
+        max_batch: int,
+        job: Job[Any],
+    ) -> Launcher:
+        """The body of a compilation's background job."""
+        model, graph = _shaped(source, shapes)
+        unmergeable = f"{model.name} cannot be compiled with max_batch"
+        with concerning(unmergeable):
+            rows = row_shapes(model, graph) if max_batch > 1 else ()
+        with concerning(model.name):
+            plan, prepared = compile_graph(model.name, graph, options, job)
+        others = self._usable() if options.may_fall_back else []
+        fallback = FallbackDevices(
+            others, options.preference, options.measured, self._background, self._health
+        )
+        executor, explicit = Executor(plan, prepared, fallback), options.devices is not self.devices
+        self._lifetime.nets.add(
+            launcher := Launcher(model, executor, self._lifetime.services, explicit=explicit)
+        )
+        if max_batch > 1:
+            launcher.batcher = (batcher := Batcher(launcher, max_batch)).offer
+            try:
+                batcher.warm_up(rows, job)
+            except Exception as failure:
+                launcher.close()
+                raise as_error(failure).within(unmergeable) from failure.__cause__
+        return launcher
 
     async def calibrate(self) -> None:
         """Measures what work costs on each device, for later compilations. It is best done while they idle.
@@ -208,11 +249,11 @@ class Runtime:
         self._measured = self._start_calibrating().result_sync()
 
     def _start_calibrating(self) -> Job[dict[Device, Costs]]:
-        return self._lifetime.background.start(partial(calibrate, self.devices), lambda _: None)
+        return self._background.start(partial(calibrate, self.devices))
 
     def statistics(self) -> Statistics:
         self._lifetime.require_own()
-        models, devices = self._lifetime.roster.statistics(), self._health.statistics()
+        models, devices = self._lifetime.nets.statistics(), self._health.statistics()
         return Statistics(MappingProxyType(models), MappingProxyType(devices))
 
     async def aclose(self) -> None:
@@ -236,6 +277,16 @@ class Runtime:
 
     def __repr__(self) -> str:
         return f"<Runtime on {', '.join(device.name for device in self.devices)}>"
+
+
+def _shaped(source: Source, shapes: InputShapes | None) -> tuple[Model, Graph]:
+    """The model, and its graph for these input shapes."""
+    known = isinstance(source, Model | str | os.PathLike | bytes | bytearray | memoryview)
+    require(known, f"expected a model from load() or build(), a path or bytes, not {type(source).__name__}")
+    model = source if isinstance(source, Model) else load(source)
+    with concerning(model.name):
+        graph = model.graph if shapes is None else with_shapes(model.graph, compile_shapes(model, shapes))
+    return model, graph
 
 
 def _distinct(devices: Iterable[Device]) -> tuple[Device, ...]:

@@ -18,7 +18,7 @@ from nnsched.model.model import Model
 from nnsched.ops.inference import with_shapes
 from nnsched.ops.reference import run_graph
 from nnsched.plan.support import ask
-from nnsched.runtime.arguments import compile_shapes, names_of
+from nnsched.runtime.io.inputs import compile_shapes, names_of
 from nnsched.testing.agreement import Agreement
 from nnsched.testing.trial import (
     Values,

@@ -15,7 +15,7 @@ from nnsched.graph.types import Array, Kind
 from nnsched.memory.pools import MutablePoolBuilder
 from nnsched.memory.preference import MemoryPreference, device_preference
 from nnsched.plan.support import Answers
-from nnsched.runtime.preparation import prepare
+from nnsched.runtime.compile.preparation import prepare
 
 Values = dict[int, Array]
 """By tensor."""

@@ -6,7 +6,7 @@ from nnsched.cli.pictures import normalization_from, read_picture
 from nnsched.core.errors import BadDataError
 from nnsched.graph.types import Kind, TensorType
 from nnsched.memory.preference import MINIMUM
-from nnsched.runtime.tensors import TensorInfo
+from nnsched.runtime.io.tensors import TensorInfo
 
 COLOUR = np.arange(0, 240, 8, dtype=np.uint8).reshape(2, 5, 3)
 GREY = COLOUR[..., 0]

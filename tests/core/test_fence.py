@@ -1,4 +1,5 @@
 import asyncio
+import sys
 import threading
 
 import pytest
@@ -108,3 +109,39 @@ async def test_fences_that_signal_together_wake_the_loop_once(monkeypatch):
     first.signal()
     await asyncio.gather(*tasks)
     assert len(trips) == 1
+
+
+def test_a_callback_is_removed_without_a_search_through_the_others():
+    class Callback:
+        def __call__(self, _):
+            called.append(self)
+
+        def __eq__(self, other):
+            compared.append(other)
+            return self is other
+
+    fence, callbacks, called, compared = Fence(), [Callback() for _ in range(1000)], [], []
+    for each in callbacks:
+        fence.add_callback(each)
+    for each in callbacks[:0:-1]:
+        fence.remove_callback(each)
+    fence.signal()
+    assert (len(called), len(compared)) == (1, 0)
+
+
+def test_a_callback_counts_each_time_that_it_is_added():
+    fence, calls = Fence(), []
+    for callback in [calls.append] * 3:
+        fence.add_callback(callback)
+    fence.remove_callback(calls.append)  # An equal method, though another object.
+    fence.signal()
+    assert len(calls) == 2
+
+
+def test_an_interrupt_in_a_callback_is_raised_after_the_others():
+    fence, calls = Fence(), []
+    fence.add_callback(lambda _: sys.exit())
+    fence.add_callback(calls.append)
+    with pytest.raises(SystemExit):
+        fence.signal()
+    assert calls == [fence]

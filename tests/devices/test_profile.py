@@ -7,7 +7,7 @@ import pytest
 import nnsched
 from nnsched.core.errors import BadDataError, FileError
 from nnsched.devices import Capability, DeviceType, FeatureLevel, Kind, Performance, SimulatedDevice
-from nnsched.devices.profile import stock_profiles
+from nnsched.devices.simulated.profile import stock_profiles
 from nnsched.ops.registry import signature_of
 
 PROFILE = """\

@@ -5,7 +5,8 @@ import pytest
 
 from nnsched.core.errors import CancelledError, DeadlineError, Error, ResultCode
 from nnsched.core.fence import Fence
-from nnsched.devices import Faults, PrepareOptions, Request, SimulatedDevice, Slot, When, simulated_step
+from nnsched.devices import Faults, PrepareOptions, Request, SimulatedDevice, Slot, When
+from nnsched.devices.simulated import step as simulated_step
 from nnsched.memory.preference import MemoryPreference
 from nnsched.memory.shared import SharedMemory
 from nnsched.model.builder import ModelBuilder

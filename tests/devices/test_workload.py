@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from nnsched.devices import Costs, Kind, Performance
-from nnsched.devices.prediction import compute_seconds, weighted_amounts
-from nnsched.devices.work import Work
-from nnsched.devices.workload import workloads
+from nnsched.devices.cost.prediction import compute_seconds, weighted_amounts
+from nnsched.devices.cost.work import Work
+from nnsched.devices.cost.workload import workloads
 from tests.fakes import model_of
 
 IMAGE = (1, 10, 10, 16)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from nnsched.ndk.device import runtime
 from tests.ndk.client import (
     FAILED,
     LATE,
@@ -294,3 +295,15 @@ def test_a_duration_that_is_unavailable_or_was_not_measured():
     assert answer.item() == 2**64 - 1
     failed, _ = ready(compiled(None, "aidl-4"), ("setMeasureTiming", True), ("setTimeout", 1))
     assert [call("Execution_compute", failed), refusal("Execution_getDuration", failed, 0)] == [LATE, S]
+
+
+def test_an_output_of_the_wrong_shape_is_computed_once():
+    model = model_with(operand(4), operand(2, type="TENSOR_INT32"), operand(0, 0))
+    compilation = compiled(connect(model, [("RESHAPE", [0, 1], [2])], [0, 1], [2]), "aidl-4")
+    execution, shape, result = ask("Execution_create", compilation), np.int32([4, 1]), np.zeros(4, np.float32)
+    do("Execution_setInput", execution, 0, None, X, X.nbytes)
+    do("Execution_setInput", execution, 1, None, shape, shape.nbytes)
+    do("Execution_setOutput", execution, 0, operand(2, 2), result, result.nbytes)
+    before = runtime().statistics().devices["aidl-4"].requests
+    assert call("Execution_compute", execution) == SHORT
+    assert runtime().statistics().devices["aidl-4"].requests == before + 1

@@ -8,8 +8,8 @@ from functools import cache
 import numpy as np
 
 from nnsched import ExecutionPreference, ModelBuilder
+from nnsched.devices.cost.prediction import compute_seconds
 from nnsched.devices.interface import Performance
-from nnsched.devices.prediction import compute_seconds
 from tests.fakes import FakeDevice
 
 KINDS = "FULLY_CONNECTED", "TANH", "ABS", "CONCATENATION"

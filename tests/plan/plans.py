@@ -4,7 +4,7 @@ from nnsched import ExecutionPreference
 from nnsched.plan.bodies import with_own_bodies
 from nnsched.plan.planner import complete, draft
 from nnsched.plan.support import ask
-from nnsched.runtime.preparation import prepare
+from nnsched.runtime.compile.preparation import prepare
 
 
 def plan_of(

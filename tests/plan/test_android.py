@@ -9,7 +9,7 @@ from nnsched.graph.types import Kind, TensorType
 from nnsched.ops.inference import checked
 from nnsched.plan.layout import lay_out
 from nnsched.plan.order import run_order
-from nnsched.plan.plan import ControlFlow
+from nnsched.plan.partition import ControlFlow
 from tests.fakes import FakeDevice, doubling_until, model_of, names, plus_one, three_steps
 from tests.plan.plans import pair, plan_of
 

@@ -8,9 +8,10 @@ import pytest
 
 from nnsched import ExecutionPreference, Model, Runtime
 from nnsched.core.fence import all_of
-from nnsched.devices import SimulatedDevice, simulated_step
+from nnsched.devices import SimulatedDevice
+from nnsched.devices.cost.work import nominal_rates
 from nnsched.devices.interface import Performance
-from nnsched.devices.work import nominal_rates
+from nnsched.devices.simulated import step as simulated_step
 from nnsched.model.delegate import delegated
 from tests.fakes import PATIENCE, FakeDevice, doubling_until, model_of, names, plus_one, three_steps
 from tests.plan.exhaustive import cost_of, least_cost, random_devices, random_model

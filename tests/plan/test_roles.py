@@ -3,7 +3,7 @@ import json
 import pytest
 
 from nnsched import MemoryPreference, ModelBuilder
-from nnsched.plan.plan import Role
+from nnsched.plan.partition import Role
 from tests.fakes import FakeDevice, model_of, plus_one
 from tests.plan.plans import pair, plan_of
 

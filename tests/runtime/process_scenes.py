@@ -1,19 +1,21 @@
 """Programs for test_process.py, each of which needs a process to itself."""
 
 import asyncio
+import itertools
 import multiprocessing
 import os
 import signal
 import sys
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from nnsched import BadStateError, Fence, Runtime
+from nnsched import BadStateError, CancelledError, Fence, Runtime
 from nnsched.devices import CpuDevice
-from tests.fakes import FakeDevice, floats, model_of, plus_one
+from tests.fakes import PATIENCE, FakeDevice, floats, model_of, plus_one
 
 X = floats(1, 2, 3)
 
@@ -53,34 +55,89 @@ def interrupted_runs():
         assert runtime.statistics().models["model"].cancelled == 1
 
 
+class Alarm(Exception):
+    """Unlike the other two, it is an `Exception`."""
+
+
+RAISED = {signal.SIGINT: KeyboardInterrupt, signal.SIGTERM: SystemExit, signal.SIGALRM: Alarm}
+
+
+def raise_for(number, _frame):
+    raise RAISED[number]
+
+
 def interrupts_at_any_moment():
-    """An interrupt at each call in turn, for as long as the caller's thread has any to make."""
+    """A signal at each call and return in turn, for as long as the caller's thread has any to make."""
+    for number in RAISED:
+        signal.signal(number, raise_for)
     with Runtime([CpuDevice(threads=1)]) as runtime:
-        net = runtime.compile_sync(plus_one())
-        for run in (lambda: net.run_sync(X, **FOR_LONG), lambda: net.run_sync(X), lambda: net.start(X)):
-            moment = 0
-            while is_interrupted_at(moment, run):
-                moment += 1
+        net, out = runtime.compile_sync(plus_one()), X.copy()
+        burst, binding = net.burst(), net.bind(X, out=out)
+
+        def behind_a_fence(release):
+            execution = net.start(X, after=[ready := Fence()])
+            return lambda: release(ready, execution), execution.cancel
+
+        ways = [
+            lambda: (lambda: net.run_sync(X), int),
+            lambda: (lambda: net.run_sync(X, out=out), int),
+            lambda: (lambda: net.run_sync(X, out=out, **FOR_LONG), int),
+            lambda: (lambda: burst.run_sync(X), int),
+            lambda: (lambda: binding.run_sync(burst=burst, **FOR_LONG), int),
+            lambda: (lambda: net.start(X), int),
+            lambda: behind_a_fence(lambda ready, _: ready.signal()),
+            lambda: behind_a_fence(lambda _, execution: execution.cancel()),
+        ]
+        for way, number in itertools.product(ways, RAISED):
+            for moment in itertools.count():
+                action, clean_up = way()
+                interrupted = is_interrupted_at(moment, number, action)
+                clean_up()
+                if not interrupted:
+                    break
             assert moment > 5
         assert net.run_sync(X, **FOR_LONG)[0].tolist() == [2, 3, 4]
         net.close()
+        assert runtime.statistics().devices["cpu"].in_flight == 0
+    assert all(signal.getsignal(number) is raise_for for number in RAISED)
 
 
-def is_interrupted_at(moment, action):
-    calls = iter(range(moment))
+def is_interrupted_at(moment, number, action):
+    """CPython runs handlers on entering a function, and after a call to C has returned."""
+    events, raised = iter(range(moment)), []
 
     def count(_frame, event, _argument):
-        if event == "call" and next(calls, None) is None:
+        if event in ("call", "c_return") and next(events, None) is None:
             sys.setprofile(None)
-            signal.raise_signal(signal.SIGINT)
+            raised.append(number)
+            signal.raise_signal(number)
 
     try:
         sys.setprofile(count)
         action()
         sys.setprofile(None)
-    except KeyboardInterrupt:
+    except RAISED[number]:
         return True
+    assert not raised, "the handler's exception was lost"
     return False
+
+
+def interrupted_device():
+    """The exception comes from inside a device, on the thread that signals the run's fence."""
+    with Runtime([old := FakeDevice(level=27)]) as runtime:
+        net = runtime.compile_sync(plus_one())
+        first, second = net.start(X, after=[ready := Fence()]), net.start(X, after=[ready])
+        with mock.patch.object(old.steps[0], "submit", side_effect=KeyboardInterrupt):
+            with pytest.raises(KeyboardInterrupt):
+                ready.signal()
+            with pytest.raises(KeyboardInterrupt):
+                net.run_sync(X)
+        for execution in (first, second):
+            with pytest.raises(CancelledError, match="KeyboardInterrupt"):
+                execution.wait_sync(PATIENCE)
+        assert net.run_sync(X)[0].tolist() == [2, 3, 4]
+        assert runtime.statistics().devices["fake"].state == "well"
+        net.close()
 
 
 def interrupted_compile():

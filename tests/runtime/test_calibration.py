@@ -7,12 +7,12 @@ import pytest
 from nnsched import Error, Fence
 from nnsched.core.errors import CancelledError
 from nnsched.core.fence import all_of
+from nnsched.devices.cost.prediction import compute_seconds, weighted_amounts
+from nnsched.devices.cost.work import Work, nominal_rates
 from nnsched.devices.interface import Costs, PreparedStep
-from nnsched.devices.prediction import compute_seconds, weighted_amounts
-from nnsched.devices.work import Work, nominal_rates
-from nnsched.runtime import calibration
-from nnsched.runtime.calibration import calibrate
-from nnsched.runtime.probes import work_probes
+from nnsched.runtime.compile import calibration
+from nnsched.runtime.compile.calibration import calibrate
+from nnsched.runtime.compile.probes import work_probes
 from tests.fakes import FakeDevice, model_of, names
 from tests.plan.plans import plan_of
 

@@ -6,8 +6,8 @@ import pytest
 from nnsched import BadDataError, Error, ExecutionPreference, Model, ModelBuilder, ResultCode, Runtime
 from nnsched.devices.capabilities import Capability
 from nnsched.memory.packing import strategy_for
-from nnsched.runtime.compilation import CompileOptions, plan_graph
-from nnsched.runtime.health import Health
+from nnsched.runtime.compile.compiler import CompileOptions, plan_graph
+from nnsched.runtime.health.monitor import HealthMonitor
 from tests.fakes import PATIENCE, FakeDevice, floats, model_of, names, plus_one, three_steps
 
 X = floats(1, 2, 3)
@@ -137,7 +137,7 @@ async def test_a_device_that_failed_lately_is_planned_with_only_if_it_is_needed(
     net, driver.fails = await runtime.compile(plus_one()), {"run"}
     assert (await net.run(X)).fallbacks
     driver.fails = set()
-    runtime._health.vitals[driver].backoff.objection = lambda _: Error("run broke")  # However slow the test.
+    runtime._health.devices[driver].backoff.objection = lambda _: Error("run broke")  # However slow the test.
     assert names((await runtime.compile(plus_one())).plan) == ["other"]
     needing = await runtime.compile(three_steps())
     assert (names(needing.plan)[-1], needing.plan.fallbacks) == ("driver", ())
@@ -187,7 +187,9 @@ async def test_unknown_and_zero_sizes_need_level_29(open_runtime, device):
 
 def test_planning_alone_prepares_nothing(driver, device):
     devices, preference = [driver, device], ExecutionPreference.FAST_SINGLE_ANSWER
-    options = CompileOptions(devices, "android", preference, may_fall_back=True, health=Health(devices, None))
+    options = CompileOptions(
+        devices, "android", preference, may_fall_back=True, health=HealthMonitor(devices, None)
+    )
     plan = plan_graph("model", three_steps().graph, options)
     assert names(plan) == ["driver", "cpu", "driver"]
     assert [step.preference.padding for step in plan.steps] == [1, 64, 1]

@@ -6,6 +6,7 @@ import pytest
 from nnsched import CancelledError, DeadlineError, Error, Fence, Priority, ResultCode, Trace
 from nnsched.devices import Faults, SimulatedDevice
 from tests.fakes import PATIENCE, FakeDevice, doubling_until, floats, names, plus_one, three_steps
+from tests.runtime.clock import skip
 
 X = floats(1, 2, 3)
 DAY = 86_400
@@ -14,16 +15,6 @@ DAY = 86_400
 @pytest.fixture
 def npu():
     return FakeDevice("npu", figure=0.5)
-
-
-def skip(runtime, seconds):
-    """Moves the clock of the runtime's health on, and then keeps it still."""
-    health = runtime._health
-    now = health._clock() + seconds
-    health._clock = lambda: now
-    for vitals in health.vitals.values():
-        vitals.clock = health._clock
-    health.sweep()
 
 
 def statistics(runtime, name):
@@ -142,7 +133,7 @@ async def test_runs_escape_a_hang_and_its_late_write_lands_nowhere(open_runtime,
     assert (known.state, known.in_flight, known.failures) == ("hung", 1, 1)
     results[0][0][:] = 0
     npu.go.set()
-    await until(lambda: not runtime._health.vitals[npu].stuck())
+    await until(lambda: not runtime._health.devices[npu].stuck())
     assert (results[0][0].tolist(), len(npu.executed), (await net.run(X)).fallbacks) == ([0, 0, 0], 1, ())
 
 

@@ -5,10 +5,11 @@ import threading
 import pytest
 
 from nnsched import BadDataError, Error, Fence, ResultCode, Runtime
-from nnsched.devices import DeviceType, Request
-from nnsched.runtime.backoff import Backoff
-from nnsched.runtime.health import Health
-from nnsched.runtime.watch import HangError, Watch, Watchlist
+from nnsched.core.backoff import Backoff
+from nnsched.core.errors import HangError
+from nnsched.core.watchdog import Watched, Watchlist
+from nnsched.devices import DeviceType
+from nnsched.runtime.health.monitor import HealthMonitor
 from tests.fakes import PATIENCE, FakeDevice, FakeStep
 
 
@@ -24,7 +25,7 @@ def test_the_delay_doubles_with_each_probe_up_to_a_minute():
 
 
 def watched(watchlist, started=None, waits=()):
-    watchlist.add(watch := Watch(Request((), (), started=started), waits))
+    watchlist.add(watch := Watched(waits, lambda: started))
     return watch
 
 
@@ -71,7 +72,7 @@ def npu():
 
 @pytest.fixture
 def health(npu, device, clock):
-    yield (health := Health([npu, device], 1000, clock))
+    yield (health := HealthMonitor([npu, device], 1000, clock))
     health.close()
 
 
@@ -81,7 +82,7 @@ def test_a_call_that_hangs_is_given_up_and_its_late_step_is_freed(health, npu, c
     def prepare():
         threads.append(threading.current_thread())
         for clock.now in (0, 1001):
-            health.sweep()
+            health.sweep(1000)
         go.wait(PATIENCE)
         return step
 
@@ -100,7 +101,7 @@ def test_a_call_that_hangs_is_given_up_and_its_late_step_is_freed(health, npu, c
 def test_a_device_that_stops_promptly_never_hangs(health, device, clock):
     def prepare():
         for clock.now in (0, 10_000):
-            health.sweep()
+            health.sweep(1000)
         return "ready"
 
     assert health.call(device, prepare) == "ready"
@@ -114,11 +115,11 @@ def test_a_failure_to_prepare_one_model_does_not_bar_the_next(health, npu):
 
 
 def test_plans_keep_their_last_resort(health, npu, device):
-    health.vitals[npu].failed(Error("gone", ResultCode.DEAD_OBJECT))
+    health.devices[npu].failed(Error("gone", ResultCode.DEAD_OBJECT))
     assert "gone" in health.objection(npu)
     npu.type = DeviceType.CPU
     assert health.objection(npu) is None
-    health.vitals[device].failed(Error("gone", ResultCode.DEAD_OBJECT))
+    health.devices[device].failed(Error("gone", ResultCode.DEAD_OBJECT))
     assert health.objection(device) is None
 
 

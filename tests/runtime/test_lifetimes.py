@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import threading
+import time
 import weakref
 
 import anyio
@@ -188,3 +189,61 @@ async def test_a_compilation_that_is_given_up_frees_what_it_prepared(runtime, de
     go.set()
     await (stopping if closing else runtime.aclose())
     assert [step.closed for step in device.steps] == [True]
+
+
+@pytest.mark.parametrize("with_a_run", [False, True])
+async def test_a_step_is_closed_off_the_event_loop(runtime, device, with_a_run):
+    net, threads = await runtime.compile(plus_one()), []
+    device.steps[0].close = lambda: threads.append(threading.current_thread())
+    if with_a_run:
+        asyncio.get_running_loop().call_soon(net.start(X, after=[Fence()]).cancel)
+    await net.aclose()
+    assert len(threads) == 1
+    assert threads[0] is not threading.current_thread()
+
+
+@pytest.mark.parametrize("last", ["runtime", "net", "burst", "binding", "run"])
+def test_a_runtime_that_is_dropped_is_closed_once_nothing_uses_it(last):
+    before, ready = set(threading.enumerate()), Fence()
+    users = {"runtime": Runtime([CpuDevice(threads=2)])}
+    users["net"] = users["runtime"].compile_sync(plus_one())
+    users |= {"burst": users["net"].burst(), "binding": users["net"].bind(X)}
+    execution = users["net"].start(X, after=[ready] if last == "run" else [], timeout=PATIENCE)
+    uses = {
+        "runtime": lambda: users["runtime"].compile_sync(plus_one()).run_sync(X),
+        "net": lambda: users["net"].run_sync(X),
+        "burst": lambda: users["burst"].run_sync(X),
+        "binding": lambda: users["binding"].run_sync(),
+        "run": lambda: (ready.signal(), execution.wait_sync())[1],
+    }
+    users = {name: user for name, user in users.items() if name == last}
+    gc.collect()
+
+    def use_and_drop():
+        assert uses[last]()[0].tolist() == execution.wait_sync()[0].tolist() == [2, 3, 4]
+        users.clear()
+        end = time.monotonic() + PATIENCE / 4
+        while set(threading.enumerate()) - before and time.monotonic() < end:
+            gc.collect(), time.sleep(0.01)
+
+    with pytest.warns(ResourceWarning, match="never closed"):
+        use_and_drop()
+    assert set(threading.enumerate()) <= before
+
+
+async def test_an_inherited_priority_never_falls(open_runtime, device):
+    runtime = open_runtime(device, npu := FakeDevice("npu", takes={"ADD", "MUL"}, figure=0.5))
+    net, other = await runtime.compile(three_steps(), placement="android"), await runtime.compile(plus_one())
+    first = net.start(X, after=[Fence()], priority=Priority.LOW)
+    requests = [request for each in (device, npu) for request, _ in each.submitted]
+
+    def overtake():
+        """As another thread might, while the first promotion is on its way through the requests."""
+        for request in requests:
+            request.on_promotion = None
+        other.start(X, after=[first], priority=Priority.HIGH)
+
+    for request in requests:
+        request.on_promotion = overtake
+    other.start(X, after=[first], priority=Priority.MEDIUM)
+    assert [request.priority for request in requests] == [Priority.HIGH] * 3

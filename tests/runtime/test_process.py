@@ -12,6 +12,7 @@ import pytest
     [
         "interrupted_runs",
         "interrupts_at_any_moment",
+        "interrupted_device",
         "interrupted_compile",
         "exit_with_work_in_flight",
         "forks",

@@ -4,7 +4,7 @@ from collections import defaultdict
 import pytest
 
 from nnsched import Error, Fence, Priority, Trace
-from nnsched.runtime.trace import RunRecord, StepRecord
+from nnsched.runtime.telemetry.records import RunRecord, StepRecord
 from tests.fakes import FakeDevice, floats, plus_one, three_steps
 
 

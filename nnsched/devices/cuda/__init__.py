@@ -6,14 +6,13 @@ from typing import Any
 
 from nnsched.core.errors import Error, require
 from nnsched.devices.blocking import BlockingDevice, WorkQueue
-from nnsched.devices.buffer import DeviceBuffer
 from nnsched.devices.capabilities import DEFAULT_CAPABILITIES, Capability, PrepareOptions
 from nnsched.devices.cuda import dlpack
 from nnsched.devices.cuda.costs import measured_costs
 from nnsched.devices.cuda.driver import Driver
 from nnsched.devices.cuda.memory import Heap
 from nnsched.devices.cuda.step import CudaStep
-from nnsched.devices.interface import DeviceType, PreparedStep
+from nnsched.devices.interface import DeviceBuffer, DeviceType, PreparedStep
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import TensorType
 from nnsched.kernels.cuda.lowering import objections

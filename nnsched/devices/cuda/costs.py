@@ -7,9 +7,9 @@ from contextlib import closing
 import numpy as np
 
 from nnsched.devices.capabilities import PrepareOptions
+from nnsched.devices.cost.prediction import compute_seconds
+from nnsched.devices.cost.work import Work, nominal_rates
 from nnsched.devices.interface import Costs, Device, Performance, Request, Slot
-from nnsched.devices.prediction import compute_seconds
-from nnsched.devices.work import Work, nominal_rates
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Extents, Kind
 from nnsched.model.builder import ModelBuilder

@@ -8,11 +8,10 @@ from typing import Any, Self
 import numpy as np
 
 from nnsched.core.errors import Error, ResultCode, require
-from nnsched.devices.buffer import DeviceBuffer
 from nnsched.devices.cuda import dlpack
 from nnsched.devices.cuda.dlpack import Span
 from nnsched.devices.cuda.driver import Driver, Handle
-from nnsched.devices.interface import Device
+from nnsched.devices.interface import Device, DeviceBuffer
 from nnsched.graph.types import Array, Extents, TensorType
 from nnsched.kernels.cpu.constants import Constant
 

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from nnsched.core.errors import Error
-from nnsched.core.fence import Fence, all_of
+from nnsched.core.fence import Fence, all_of, trace_hints
 from nnsched.devices.blocking import BlockingDevice
 from nnsched.devices.cuda.driver import Handle
 from nnsched.devices.cuda.memory import Heap
@@ -25,7 +25,6 @@ from nnsched.ops.inference import fold_constants, specialised
 _MAX_LISTINGS = 64
 _MAX_BYTES = 1 << 30
 """Of the memory that a step holds for other shapes than the newest."""
-_MAX_HINTS = 64
 
 
 class GpuFence(Fence):
@@ -39,19 +38,6 @@ class GpuFence(Fence):
         self.event: Handle | None = None
         self.writes_host = False
         """Whether this run, or one before it, has results that the event does not cover."""
-
-
-def _runs_behind(first: Fence, device: BlockingDevice) -> list[GpuFence] | None:
-    """The device's own runs that a fence follows, unless it also waits for something else."""
-    runs, pending = [], [first]
-    for fence in pending:
-        if isinstance(fence, GpuFence) and fence.device is device and not fence.done():
-            runs.append(fence)
-        elif (hints := fence.follows) is not None and len(pending) < _MAX_HINTS:
-            pending += hints
-        elif not fence.done() or fence._error:  # Reading `error` would count as having seen it.
-            return None
-    return runs
 
 
 @dataclass
@@ -94,7 +80,7 @@ class CudaStep(PreparedStep):
     def submit(self, request: Request, wait_for: Sequence[Fence]) -> Fence:
         run, earlier, awaited = GpuFence(self._device), list[GpuFence](), list[Fence]()
         for fence in wait_for:
-            runs = _runs_behind(fence, self._device)
+            runs = trace_hints(fence, self._is_unfinished_run)
             earlier += runs or ()
             awaited += [fence] if runs is None else [each.launched for each in runs]
 
@@ -105,6 +91,9 @@ class CudaStep(PreparedStep):
         execute = partial(self._execute, run, earlier, wait_for)
         self._device.queue.submit(execute, request, awaited).add_callback(finish)
         return run
+
+    def _is_unfinished_run(self, fence: Fence) -> bool:
+        return isinstance(fence, GpuFence) and fence.device is self._device and not fence.done()
 
     def _execute(
         self, run: GpuFence, earlier: Sequence[GpuFence], wait_for: Sequence[Fence], request: Request

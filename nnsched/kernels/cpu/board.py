@@ -3,8 +3,7 @@
 import ctypes
 import os
 import struct
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from nnsched.kernels.cpu.native.scheduler import (
     WORKER_WORDS,
     Shift,
 )
-from nnsched.kernels.cpu.table import Frame
+from nnsched.kernels.cpu.table import BufferedFrame, Frame
 from nnsched.memory import pages
 
 GUEST_SLOT = 0
@@ -62,7 +61,9 @@ class Board:
         serve, steer = compile_scheduler()
         self._serve = ctypes.CFUNCTYPE(*_ENTRY)(serve)
         self._steer = ctypes.PYFUNCTYPE(*_ENTRY)(steer)  # Giving up the GIL could cost milliseconds.
-        self.serve_as_guest: Callable[[], object] = partial(self._serve, self._shift(GUEST))
+        self._guest_shift = ctypes.c_int64(self._shift(GUEST))
+        self._guest = self._words[_job(GUEST_SLOT) : _job(GUEST_SLOT + 1)]
+        self._guest_fields = self._guest[scheduler.ENDED :].cast("B")[: _JOB_FIELDS.size]
 
     def _shift(self, number: int, action: int = LAUNCH) -> int:
         return self._first_shift + number * self._shift_strides[0] + action * self._shift_strides[1]
@@ -74,6 +75,16 @@ class Board:
         """The lowest rank goes first. The deadline is in nanoseconds, or 0."""
         start = 8 * (_job(slot) + scheduler.ENDED)
         _JOB_FIELDS.pack_into(self._words, start, 0, 0, rank, deadline, *frame.job_fields, 0, 0, 0, 1)
+
+    def run_as_guest(self, frame: BufferedFrame, deadline: int) -> int:
+        """Runs the frame's table with this thread in the first worker's place, and gives its status."""
+        if (words := frame.job_words) is None:
+            words = frame.job_words = _JOB_FIELDS.pack(0, 0, 0, 0, *frame.job_fields, 0, 0, 0, 1)
+        self._guest_fields[:] = words
+        if deadline:
+            self._guest[scheduler.DEADLINE] = deadline
+        self._serve(self._guest_shift)
+        return self._guest[scheduler.STATUS]
 
     def hold(self, slot: int, earlier: Sequence[int], releases: int) -> None:
         """Once launched, the job will wait for those in other slots, and for so many calls of `release`."""

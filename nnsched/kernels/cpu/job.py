@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from nnsched.core.errors import DeadlineError, Error
-from nnsched.core.fence import Fence
+from nnsched.core.fence import Fence, trace_hints
 from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, Priority
 from nnsched.graph.types import Array
 from nnsched.kernels.cpu.native.scheduler import LATE, MAX_LINKS, PRIORITY_SHIFT
 from nnsched.kernels.cpu.table import Frame, Table
 
 _NO_DEADLINE = 1 << 60
-_MAX_HINTS = 64
+_LEVELS = {priority: level for level, priority in enumerate(sorted(Priority, reverse=True))}
 
 
 class Job(Fence):
@@ -44,7 +44,7 @@ class Job(Fence):
     @property
     def rank(self) -> int:
         """The lowest goes first: by priority, then by deadline, and without one by arrival."""
-        level = (Priority.HIGH - self.priority) // 10
+        level = _LEVELS[self.priority]
         return level << PRIORITY_SHIFT | (self.deadline_ns or _NO_DEADLINE + self.arrival)
 
     def failure(self, status: int) -> Error | None:
@@ -58,21 +58,12 @@ def traced_back(fences: Sequence[Fence], slotted: Mapping[int, Job]) -> tuple[li
     slots: set[int] = set()
     others = []
     for fence in fences:
-        found = _slots_behind(fence, slotted)
-        if found is not None and len(slots | found) <= MAX_LINKS:
-            slots |= found
+        jobs = trace_hints(
+            fence,
+            lambda each: isinstance(each, Job) and each.slot is not None and slotted.get(each.slot) is each,
+        )
+        if jobs is not None and len(more := slots | {job.slot for job in jobs}) <= MAX_LINKS:
+            slots = more
         else:
             others.append(fence)
     return list(slots), others
-
-
-def _slots_behind(first: Fence, slotted: Mapping[int, Job]) -> set[int] | None:
-    slots, pending = set(), [first]
-    for fence in pending:
-        if isinstance(fence, Job) and fence.slot is not None and slotted.get(fence.slot) is fence:
-            slots.add(fence.slot)
-        elif (hints := fence.follows) is not None and len(pending) < _MAX_HINTS:
-            pending += hints
-        elif not fence.done() or fence._error:  # Reading `error` would count as having seen it.
-            return None
-    return slots

@@ -1,6 +1,7 @@
 """A step for the CPU: specialised for the shapes and parameters that it meets, and kept that way."""
 
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from nnsched.ops.signature import Environment
 _MAX_BYTES = 64 << 20
 """For all of a program's specialisations. The oldest make room."""
 _BYTES_PER_TENSOR = 400
+_SHAPE = operator.attrgetter("shape")
 
 Inputs = Sequence[Array | None]
 Sample = tuple[Shape, ...]
@@ -104,7 +106,11 @@ class Program:
 
     def ready_table(self, inputs: Inputs) -> Table | None:
         """The one table that serves these inputs, if there is one already."""
-        schedule = self._schedules.get(self._key(inputs))
+        try:  # This is the key in the usual case, and much quicker to make.
+            key = self._key(inputs) if self._parameters else tuple(map(_SHAPE, inputs))
+        except AttributeError:
+            key = self._key(inputs)
+        schedule = self._schedules.get(key)
         return schedule.table if schedule else None
 
     def run(self, inputs: Inputs, hooks: Hooks) -> list[Array]:

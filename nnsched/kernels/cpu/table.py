@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from nnsched.core.errors import Error
 from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT
-from nnsched.graph.types import Array, TensorType
+from nnsched.graph.types import Array, Extents, TensorType
 from nnsched.kernels.simd.records import BUFFER_SHIFT, SCRATCH
 from nnsched.memory import pages
 
@@ -68,6 +69,11 @@ class Table:
         return int(self.tasks[-1] - self.tasks[0]) + frames
 
     @cached_property
+    def forms(self) -> list[tuple[Extents, np.dtype[Any]]]:
+        """The shape and dtype of each input, and then of each output."""
+        return [(type_.extents, type_.dtype) for type_ in (*self.inputs, *self.outputs)]
+
+    @cached_property
     def buffered_frame(self) -> "BufferedFrame":
         return BufferedFrame(self)
 
@@ -119,16 +125,11 @@ class BufferedFrame(Frame):
 
     def __init__(self, table: Table) -> None:
         super().__init__(table)
-        self._inputs, self._outputs = (
+        inputs, self.outputs = (
             [pages.allocate(type_.nbytes).view(type_.dtype).reshape(type_.extents) for type_ in types]
             for types in (table.inputs, table.outputs)
         )
-        self.bind([*self._inputs, *self._outputs], DEFAULT_LOOP_TIMEOUT)
-        self.turns_to_skip = 0
-
-    def copy_in(self, inputs: Sequence[Array]) -> None:
-        for at, buffer in enumerate(self._inputs):
-            buffer[...] = inputs[at]
-
-    def copy_out(self) -> list[Array]:
-        return list(map(np.ndarray.copy, self._outputs))
+        self.bind([*inputs, *self.outputs], DEFAULT_LOOP_TIMEOUT)
+        self.inputs, self.turns_to_skip = list(enumerate(inputs)), 0
+        self.job_words: bytes | None = None
+        """The scheduler's record of a run in this frame, which is the same every time."""

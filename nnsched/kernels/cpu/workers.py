@@ -4,13 +4,16 @@ import heapq
 import itertools
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from nnsched.core.backlog import Backlog
+import numpy as np
+
 from nnsched.core.errors import BadStateError, CancelledError, Error, as_error
 from nnsched.core.fence import Fence, all_of
 from nnsched.core.policy import Priority
+from nnsched.core.priority_queue import PriorityQueue
 from nnsched.graph.types import Array
 from nnsched.kernels.cpu.board import GUEST_SLOT, Board
 from nnsched.kernels.cpu.job import Job, traced_back
@@ -39,13 +42,13 @@ class Workers:
         self._per_priority = max(4, 2 * threads)
         slots = GUEST_SLOT + 1 + self._per_priority * len(Priority) + _MAX_HELD
         self._board = Board(slots, threads)
-        self._lock, self._guest_lock = threading.Lock(), threading.Lock()
+        self._lock, self._guests = threading.Lock(), 0
         self._free = list(range(GUEST_SLOT + 1, slots))
         self._slotted: dict[int, Job] = {}
         self._admitted: dict[Priority | None, int] = dict.fromkeys((*Priority, None), 0)
         """None counts those that were held."""
-        self._waiting = {priority: Backlog[Job]() for priority in Priority}
-        self._unheld: dict[Job, Sequence[Fence]] = {}
+        self._waiting = {priority: PriorityQueue[Job]() for priority in Priority}
+        self._unheld = OrderedDict[Job, Sequence[Fence]]()
         self._arrivals = itertools.count()
         self._is_closed = False
         duties = [partial(self._reap_on_call), *(partial(self._serve, number) for number in range(threads))]
@@ -58,23 +61,23 @@ class Workers:
 
         Gives None if the pool is busy, or if the run fails or takes too long. It is then to be submitted.
         """
-        if self._slotted or not self._guest_lock.acquire(blocking=False):
-            return None
+        # A count serves as the lock, since a signal handler could raise between `acquire` and `try`.
+        self._guests += 1
         try:
+            if self._guests > 1 or self._slotted:
+                return None
             frame = table.buffered_frame
             if frame.turns_to_skip:
                 frame.turns_to_skip -= 1
                 return None
-            frame.copy_in(inputs)
-            deadline = table.has_loops and time.monotonic_ns() + _GUEST_PATIENCE_NS
-            self._board.fill(GUEST_SLOT, frame, 0, deadline)
-            self._board.serve_as_guest()
-            if self._board.status(GUEST_SLOT):
+            for at, buffer in frame.inputs:
+                buffer[...] = inputs[at]
+            if self._board.run_as_guest(frame, table.has_loops and time.monotonic_ns() + _GUEST_PATIENCE_NS):
                 frame.turns_to_skip = _GUEST_TURNS_LOST
                 return None
-            return frame.copy_out()
+            return [*map(np.ndarray.copy, frame.outputs)]
         finally:
-            self._guest_lock.release()
+            self._guests -= 1
 
     def submit(self, job: Job, wait_for: Sequence[Fence] = ()) -> None:
         chores: _Chores = []
@@ -96,7 +99,8 @@ class Workers:
     def promote(self, job: Job, priority: Priority) -> None:
         chores: _Chores = []
         with self._lock:
-            was_waiting, job.priority = self._waiting[job.priority].discard(job), priority
+            was_waiting = self._waiting[job.priority].discard(job)
+            job.priority = max(job.priority, priority)  # Two promotions may arrive in either order.
             if was_waiting:
                 self._enqueue(job, chores)
             elif job.slot is not None and not job.stopped_by:

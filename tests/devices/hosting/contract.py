@@ -15,7 +15,7 @@ import nnsched
 from nnsched import Fence, Priority, ResultCode
 from nnsched.devices import CpuDevice, PrepareOptions, ReferenceDevice, Request, Slot
 from nnsched.devices.cache import CacheEntry
-from nnsched.devices.hosting.traffic import WINDOW
+from nnsched.devices.remote.router import WINDOW
 from nnsched.testing import check_device
 from tests.devices.hosting.puppet import CRASH, FREEZE, HOLD, REFUSE, Journal, Puppet, is_gone, until
 from tests.fakes import PATIENCE, doubling_until, floats, model_of, plus_one, three_steps

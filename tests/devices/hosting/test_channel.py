@@ -4,7 +4,7 @@ import socket
 import numpy as np
 import pytest
 
-from nnsched.devices.hosting.channel import Channel
+from nnsched.devices.remote.channel import Channel
 from tests.leaks import leaking_nothing
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from nnsched import Priority
 from nnsched.devices import Capability, PrepareOptions, Slot
-from nnsched.devices.hosting.driver import Driver
+from nnsched.devices.remote.driver import Driver
 from tests.fakes import PATIENCE, FakeDevice, floats, plus_one
 
 
@@ -18,8 +18,8 @@ def hosted():
     device.go.clear()
 
     def run(number):
-        terms = 1, Priority.MEDIUM, None, 2.0, False
-        driver.run(number, terms, [Slot(floats(1, 2, 3))], [Slot()], (), lambda *each: replies.put(each))
+        settings = 1, Priority.MEDIUM, None, 2.0, False
+        driver.run(number, settings, [Slot(floats(1, 2, 3))], [Slot()], (), lambda *each: replies.put(each))
 
     yield device, driver, run, lambda: replies.get(timeout=PATIENCE)
     device.go.set()

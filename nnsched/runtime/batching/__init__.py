@@ -1,0 +1,1 @@
+"""Merges runs that would have to wait anyway into batches."""

@@ -1,0 +1,1 @@
+"""From a model to prepared steps, and the measurements that placement goes by."""

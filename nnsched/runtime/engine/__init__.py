@@ -1,0 +1,1 @@
+"""Takes a run from its checked arguments to the devices and back."""

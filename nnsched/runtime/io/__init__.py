@@ -1,0 +1,1 @@
+"""A run's inputs and outputs: checking them, the memory that they live in, and results."""

@@ -1,0 +1,87 @@
+"""The inputs and outputs of one call, checked together before any device sees them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nnsched.graph.types import Array, is_known
+from nnsched.model.model import Model
+from nnsched.plan.layout import Layout
+from nnsched.plan.plan import Plan
+from nnsched.runtime.io.inputs import (
+    Input,
+    InputChecker,
+    PendingOutput,
+    Shapes,
+    accepted_shapes,
+    is_contiguous,
+    names_of,
+    shapes_given,
+)
+from nnsched.runtime.io.memory import Stored
+from nnsched.runtime.io.outputs import Destination, InMemory, check_shapes, destinations_of
+from nnsched.runtime.io.tensors import infos_of
+
+_NOTHING: Mapping[int, Any] = {}
+
+
+@dataclass(slots=True)
+class Arguments:
+    """What a run reads and writes. A binding keeps one for all of its runs."""
+
+    inputs: Sequence[Input]
+    """The caller's inputs, and then the model's state."""
+    destinations: Mapping[int, Destination]
+    layout: Layout | None
+    """The shapes and places of the run's tensors, or None if those are to be worked out later."""
+    are_plain: bool
+    """Whether all of them are arrays on the host that a device could take as they are."""
+
+
+class Ports:
+    """The inputs and outputs of one net. `lay_out` raises for shapes that do not go together."""
+
+    def __init__(self, model: Model, plan: Plan, explicit: bool, lay_out: Callable[[Shapes], Layout]) -> None:
+        graph, (input_names, output_names) = plan.main.graph, names_of(model)
+        self.inputs = infos_of(plan, graph.inputs, input_names, explicit)
+        self.outputs = infos_of(plan, graph.outputs, output_names, explicit)
+        self.checker = InputChecker(self.inputs, accepted_shapes(model))
+        self.initial_state = [np.require(value, requirements=["C", "A"]) for value in model.state]
+        self._lay_out = lay_out
+        self._usual_layout: Layout | None = None
+
+    def check(
+        self,
+        values: Sequence[Any],
+        out: object,
+        state: Sequence[Array] | None = None,
+        defaults: Mapping[int, Array | None] = _NOTHING,
+    ) -> Arguments:
+        """A burst gives its `state`, and `defaults` for the inputs that it carries."""
+        if usual := self.checker.are_usual(values):
+            inputs, are_plain = values, True
+        else:
+            inputs = self.checker.check(self.checker.arrange(values, defaults))
+            are_plain = all(map(is_contiguous, inputs))
+        destinations = _NOTHING if out is None else destinations_of(out, self.outputs, inputs)
+        if self.initial_state:
+            inputs = [*inputs, *(state or self.initial_state)]
+        layout: Layout | None
+        if usual and not state:
+            layout = self._usual_layout = self._usual_layout or self._lay_out(shapes_given(inputs))
+        else:
+            layout = self._lay_out(shapes_given(inputs)) if are_plain or all(map(is_sized, inputs)) else None
+        if destinations:
+            are_plain = are_plain and InMemory not in map(type, destinations.values())
+            if layout:
+                check_shapes(destinations, layout.output_shapes)
+        return Arguments(inputs, destinations, layout, are_plain)
+
+
+def is_sized(given: Input) -> bool:
+    """Whether its shape is known now, and will be the same when the run reads it."""
+    if isinstance(given, PendingOutput):
+        return is_known(given.type.shape)
+    return not isinstance(given, Stored) or given.is_fixed
