@@ -14,12 +14,12 @@ from nnsched.devices.capabilities import DEFAULT_CAPABILITIES, Capability, Prepa
 from nnsched.devices.interface import Costs, DeviceType, PreparedStep, Request, Slot
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Array
-from nnsched.kernels.cpu.board import compile_scheduler
+from nnsched.kernels.cpu.commands import INLINE_CYCLES, CommandBuffer
 from nnsched.kernels.cpu.context import Context
-from nnsched.kernels.cpu.job import Job
+from nnsched.kernels.cpu.pool.job import Job
+from nnsched.kernels.cpu.pool.state import compile_scheduler
+from nnsched.kernels.cpu.pool.workers import Workers
 from nnsched.kernels.cpu.program import Hooks, Program
-from nnsched.kernels.cpu.table import INLINE_CYCLES, Table
-from nnsched.kernels.cpu.workers import Workers
 from nnsched.memory.packing import strategy_for
 
 
@@ -86,41 +86,41 @@ class CpuStep(BlockingStep):
         self.interpreted = program.warm()
 
     def submit(self, request: Request, wait_for: Sequence[Fence]) -> Fence:
-        """A request that one table serves goes straight to the pool. Others need Python to lead them."""
+        """A request that one command buffer serves goes straight to the pool. Python leads the others."""
         arguments: list[Any] = [slot.array for slot in request.inputs]
         unknown = wait_for and (self.program.reads_parameters or any(each is None for each in arguments))
-        table = None if unknown else self.program.ready_table(arguments)
+        commands = None if unknown else self.program.ready_commands(arguments)
         if (
-            table is None
+            commands is None
             or not (workers := self.device.pool)
-            or not _fits((*request.inputs, *request.outputs), table)
+            or not _fits((*request.inputs, *request.outputs), commands)
         ):
             return super().submit(request, wait_for)
         for slot in request.outputs:
             if slot.array is None:
-                slot.array = np.empty(*table.forms[len(arguments)])
+                slot.array = np.empty(*commands.forms[len(arguments)])
             arguments.append(slot.array)
-        return _launch(workers, table, arguments, request, wait_for)
+        return _launch(workers, commands, arguments, request, wait_for)
 
     def execute(self, request: Request) -> None:
-        def run_table(table: Table, arguments: Sequence[Array]) -> None:
-            _launch(self.device.started_pool(), table, arguments, request).wait_sync()
+        def run_commands(commands: CommandBuffer, arguments: Sequence[Array]) -> None:
+            _launch(self.device.started_pool(), commands, arguments, request).wait_sync()
 
-        hooks = Hooks(run_table, request.checkpoint, request.loop_timeout)
+        hooks = Hooks(run_commands, request.checkpoint, request.loop_timeout)
         results = self.program.run([slot.array for slot in request.inputs], hooks)
         for slot, result in zip(request.outputs, results, strict=True):
             slot.fill(result)
 
     def run_inline(self, inputs: Sequence[Array]) -> list[Array] | None:
-        table, workers = self.program.ready_table(inputs), self.device.pool
-        if table and workers and table.cycles <= INLINE_CYCLES:
-            return workers.run_here(table, inputs)
+        commands, workers = self.program.ready_commands(inputs), self.device.pool
+        if commands and workers and commands.cycles <= INLINE_CYCLES:
+            return workers.run_here(commands, inputs)
         return None
 
 
-def _fits(slots: Iterable[Slot], table: Table) -> bool:
-    """Kernels check nothing, so each array must be just what the table was made for."""
-    for slot, (shape, dtype) in zip(slots, table.forms, strict=True):
+def _fits(slots: Iterable[Slot], commands: CommandBuffer) -> bool:
+    """Kernels check nothing, so each array must be just what the command buffer was made for."""
+    for slot, (shape, dtype) in zip(slots, commands.forms, strict=True):
         array = slot.array
         if array is not None and not (
             array.shape == shape and array.dtype == dtype and array.flags.c_contiguous
@@ -130,9 +130,13 @@ def _fits(slots: Iterable[Slot], table: Table) -> bool:
 
 
 def _launch(
-    workers: Workers, table: Table, arguments: Sequence[Any], request: Request, wait_for: Sequence[Fence] = ()
+    workers: Workers,
+    commands: CommandBuffer,
+    arguments: Sequence[Any],
+    request: Request,
+    wait_for: Sequence[Fence] = (),
 ) -> Fence:
-    job = Job(table, arguments, request.priority, request.deadline, request.loop_timeout)
+    job = Job(commands, arguments, request.priority, request.deadline, request.loop_timeout)
 
     def stop(fence: Fence) -> None:
         workers.stop(job, fence.error)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 
 from nnsched.core.fence import Fence
 from nnsched.devices.interface import PreparedStep, Request, Slot
@@ -14,17 +13,9 @@ from nnsched.ops.registry import signature_of
 
 def weights_of(operation: Operation) -> dict[str, int]:
     """The tensors by their names in the signature. Only convolutions, dense and recurrent layers have any."""
-    named = zip(_weight_names(operation.kind), operation.inputs, strict=False)
-    return {name: index for name, index in named if name is not None and index is not None}
-
-
-@cache
-def _weight_names(kind: str) -> tuple[str | None, ...]:
-    """A layer is what has a bias. All that it reads is learnt, except its inputs and its state."""
-    names = signature_of(kind).input_names
-    if not any(name.endswith("bias") for name in names):
-        return ()
-    return tuple(None if name in ("input", "aux_input") or name.endswith("state") else name for name in names)
+    signature = signature_of(operation.kind)
+    named = zip(signature.input_names, operation.inputs, strict=False)
+    return {name: index for name, index in named if name in signature.weight_names and index is not None}
 
 
 def late_weights(graph: Graph, operation: Operation) -> str | None:

@@ -1,5 +1,6 @@
 """A graph: tensors, and the operations between them in an order that can be run."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -86,9 +87,15 @@ class Graph:
     """Whether float32 may be computed with the range and precision of float16."""
     likely_shapes: tuple[tuple[Shape, ...], ...] = ()
     """Shapes of the inputs, which stand for all that runs may bring. A device may get ready for them."""
+    is_optimized: bool = False
+    """Whether the optimiser has already recognised the formulas in it."""
 
     def types(self, indices: Iterable[int]) -> tuple[TensorType, ...]:
         return tuple(self.tensors[index].type for index in indices)
+
+    def uses(self) -> Counter[int]:
+        """How often each tensor is read. Being an output counts too."""
+        return Counter([*self.outputs, *(index for each in self.operations for index in each.reads)])
 
     def describe(self, index: int) -> str:
         name = self.tensors[index].name

@@ -8,6 +8,7 @@ from nnsched.graph.graph import FromTensor, Graph, Operation
 from nnsched.graph.types import Extents, Shape, is_known
 from nnsched.ops.calls import call_of
 from nnsched.ops.inference import with_shapes
+from nnsched.ops.registry import signature_of
 
 
 def with_free_batch(graph: Graph, open_axes: Sequence[frozenset[int]]) -> Graph:
@@ -27,7 +28,7 @@ def with_free_batch(graph: Graph, open_axes: Sequence[frozenset[int]]) -> Graph:
     only_batch_varies = all(axes <= {0} for axes in open_axes)
     operations = []
     for operation in graph.operations:
-        if not batched.isdisjoint(operation.inputs) and operation.kind not in ("SHAPE", "RANK"):
+        if not batched.isdisjoint(operation.inputs) and not signature_of(operation.kind).reads_only_shapes:
             batched.update(operation.outputs)
             operation = _freed(graph, operation, only_batch_varies)
         operations.append(operation)
@@ -67,24 +68,11 @@ def _keeps_apart(graph: Graph, trial: Graph, operation: Operation, batched: set[
         axes[index] = axis
     if operation.subgraphs:
         return False
-    return operation.inputs[0] not in axes or not _works_along(graph, operation, axes[operation.inputs[0]])
+    source, mixes_rows = operation.inputs[0], signature_of(operation.kind).mixes_rows
+    return source not in axes or not mixes_rows(call_of(graph, operation), axes[source])
 
 
 def _doubled_axis(before: Shape, after: Shape) -> int | None:
     if not is_known(before):
         return None
     return next((axis for axis in range(len(before)) if _doubled(before, axis) == after), None)
-
-
-def _works_along(graph: Graph, operation: Operation, axis: int) -> bool:
-    """Whether it may combine or reorder the elements along this axis of its first input."""
-    call = call_of(graph, operation)
-    match operation.kind:
-        case "RESHAPE" | "EXPAND_DIMS" | "PACK":
-            return False
-        case "TILE" | "SPACE_TO_BATCH_ND" | "BATCH_TO_SPACE_ND":
-            return call.shape()[axis] != call.output.extents[axis]
-        case "STRIDED_SLICE":
-            return isinstance(call["strides"], FromTensor) or min(call["strides"] or (1,)) < 0
-    named = call.attrs.get("axes", (call.attrs.get("axis", call.attrs.get("seq_dim")),))
-    return isinstance(named, FromTensor) or axis in named or axis - len(call.shape()) in named

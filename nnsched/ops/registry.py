@@ -7,7 +7,7 @@ from functools import cache
 
 from nnsched.core.errors import BadDataError
 from nnsched.ops import families
-from nnsched.ops.signature import Signature
+from nnsched.ops.signature import Signature, Trait
 
 
 @cache
@@ -21,3 +21,9 @@ def signature_of(kind: str) -> Signature:
         return signatures()[kind]
     except KeyError:
         raise BadDataError(f"there is no operation called {kind!r}") from None
+
+
+@cache
+def kinds_with(traits: Trait) -> frozenset[str]:
+    """The operations that have any of these traits."""
+    return frozenset(name for name, signature in signatures().items() if signature.traits & traits)

@@ -6,12 +6,12 @@ operands, shape inference, the numpy reference and the documentation.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import Enum, Flag, auto
 from functools import cached_property
 from typing import Any, Final
 
 from nnsched.core.levels import FeatureLevel
-from nnsched.graph.graph import Graph
+from nnsched.graph.graph import FromTensor, Graph
 from nnsched.graph.types import Array, Extents, Kind, Shape, TensorType
 
 REQUIRED: Final = object()
@@ -26,6 +26,35 @@ class Param(Enum):
     BOOL = "a boolean"
     INTS = "a tensor of integers"  # As a tuple, nested for a higher rank.
     GRAPH = "a subgraph"
+
+
+class Trait(Flag):
+    """What the optimiser, the lowering and the cost model may assume of an operation."""
+
+    NONE = 0
+    ELEMENTWISE = auto()
+    """Each element of the result depends on the same element of each input, after broadcasting."""
+    ACTIVATION = auto()
+    """It is elementwise, quick, and defined for all real numbers, so a layer may apply it to its sums."""
+    TRANSCENDENTAL = auto()
+    """Each element goes through an exponential or the like."""
+    RESHAPE = auto()
+    """It changes only the shape."""
+    COPY = auto()
+    """It moves runs of elements without looking at them."""
+    SHUFFLE = auto()
+    """It moves elements one at a time."""
+    PAD = auto()
+    REDUCTION = auto()
+    """It combines the elements along its `axes`, or along its `axis`."""
+    ALONG_AXIS = auto()
+    """It keeps the shape, and works on each line along its `axis` by itself."""
+    NORMALIZATION = auto()
+    POOL = auto()
+    CONVOLUTION = auto()
+    """A filter slides over an image. A transposed convolution does not count."""
+    LAYER = auto()
+    """Its work is the products of its first input with its second, which is usually weights."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +124,16 @@ def largest_operand(call: Call) -> int:
     return max(type_.size for type_ in (*call.inputs, *call.outputs) if type_ and type_.is_static)
 
 
+def names_axis(call: Call, axis: int) -> bool:
+    """Whether the call's attributes name that axis of its first input, or might when it runs."""
+    named = call.attrs.get("axes", (call.attrs.get("axis", call.attrs.get("seq_dim")),))
+    return isinstance(named, FromTensor) or axis in (named or ()) or axis - len(call.shape()) in (named or ())
+
+
+def resizes_axis(call: Call, axis: int) -> bool:
+    return call.shape()[axis] != call.output.extents[axis]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Signature:
     name: str
@@ -125,6 +164,9 @@ class Signature:
     nnapi_max_rank: int | None = 4
     nnapi_scalars: tuple[str, ...] = ()
     """Inputs, or "output", that NNAPI passes as scalars rather than tensors."""
+    traits: Trait = Trait.NONE
+    mixes_rows: Callable[[Call, int], bool] = names_axis
+    """Whether it may combine or reorder the rows along one axis of its first input, such as a batch's."""
     keeps_quantization: bool = False
     """Whether the outputs must have the scale and zero point of the first input."""
     reads_only_shapes: bool = False
@@ -152,6 +194,16 @@ class Signature:
         """The first level with any use of the operation."""
         levels = [row.level for row in self.types if row.level]
         return max(min(levels), min(form.level for form in self.forms)) if self.forms else None
+
+    @cached_property
+    def weight_names(self) -> frozenset[str]:
+        """The inputs that are learnt. An operation with a bias learns all but its data and its state."""
+        if not any(name.endswith("bias") for name in self.input_names):
+            return frozenset()
+        return frozenset(name for name in self.input_names if not name.endswith("state")) - {
+            "input",
+            "aux_input",
+        }
 
     def input_name(self, position: int) -> str:
         return self.input_names[min(position, len(self.input_names) - 1)]

@@ -54,6 +54,14 @@ class Sweep:
     dilation: int
     before: int
 
+    @property
+    def after(self) -> int:
+        """How far the last window reaches past the source."""
+        return max(
+            0,
+            (self.target - 1) * self.stride + (self.taps - 1) * self.dilation + 1 - self.before - self.source,
+        )
+
     def overlaps(self) -> Iterator[tuple[int, slice, slice]]:
         """For each tap that reads any input: the tap, the outputs for which it does, and their inputs."""
         nearest = max(0, -(((self.target - 1) * self.stride - self.before) // self.dilation))

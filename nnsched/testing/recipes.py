@@ -4,19 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nnsched.model.builder import Value
-from nnsched.testing.draft import Draft
+from nnsched.testing.random_model import RandomModel
 
-Recipe = Callable[[Draft, Value], Value | Sequence[Value]]
+Recipe = Callable[[RandomModel, Value], Value | Sequence[Value]]
 
 CHANNELS = (1, 2, 3, 4, 5, 7, 8, 12, 15, 16, 17, 24, 31, 32, 33, 48, 65)
 """Below, at and above the widths of vector registers."""
 
 
-def _activation(d: Draft) -> str:
+def _activation(d: RandomModel) -> str:
     return d.pick("none", "none", "relu", "relu1", "relu6")
 
 
-def _window(d: Draft, x: Value, *, dilates: bool) -> tuple[tuple[int, int], dict[str, Any]]:
+def _window(d: RandomModel, x: Value, *, dilates: bool) -> tuple[tuple[int, int], dict[str, Any]]:
     """The size of a window, and attributes under which it fits the image."""
     side = d.pick(1, 2, 3, 3, 3, 5)
     size = (side, side) if d.chance(0.8) else (d.between(1, 4), d.between(1, 4))
@@ -33,7 +33,7 @@ def _window(d: Draft, x: Value, *, dilates: bool) -> tuple[tuple[int, int], dict
     return size, attrs | {"padding": "valid" if fits and d.chance(0.3) else "same"}
 
 
-def _convolution(d: Draft, x: Value) -> Any:
+def _convolution(d: RandomModel, x: Value) -> Any:
     size, attrs = _window(d, x, dilates=True)
     weights = d.weights(x, (d.pick(*CHANNELS), *size, x.type.extents[3]), 0, per_channel=d.chance(0.5))
     if d.chance(0.1):
@@ -44,23 +44,23 @@ def _convolution(d: Draft, x: Value) -> Any:
     return d.b.conv_2d(x, *weights, **attrs, **d.quantization())
 
 
-def _pointwise(d: Draft, x: Value) -> Any:
+def _pointwise(d: RandomModel, x: Value) -> Any:
     weights = d.weights(x, (d.pick(*CHANNELS), 1, 1, x.type.extents[3]), 0, per_channel=d.chance(0.5))
     return d.b.conv_2d(x, *weights, padding="same", activation=_activation(d), **d.quantization())
 
 
-def _depthwise(d: Draft, x: Value) -> Any:
+def _depthwise(d: RandomModel, x: Value) -> Any:
     size, attrs = _window(d, x, dilates=True)
     multiplier = d.pick(1, 1, 1, 2, 3) if x.type.extents[3] < 20 else 1
     weights = d.weights(x, (1, *size, x.type.extents[3] * multiplier), 3, per_channel=d.chance(0.5))
     return d.b.depthwise_conv_2d(x, *weights, depth_multiplier=multiplier, **attrs, **d.quantization())
 
 
-def _divisor(d: Draft, number: int) -> int:
+def _divisor(d: RandomModel, number: int) -> int:
     return d.pick(*[n for n in range(2, 6) if number % n == 0] or [1])
 
 
-def _grouped(d: Draft, x: Value) -> Any:
+def _grouped(d: RandomModel, x: Value) -> Any:
     size, attrs = _window(d, x, dilates=False)
     groups = _divisor(d, x.type.extents[3])
     shape = (groups * d.between(1, 9), *size, x.type.extents[3] // groups)
@@ -68,14 +68,14 @@ def _grouped(d: Draft, x: Value) -> Any:
     return d.b.grouped_conv_2d(x, *weights, groups=groups, **attrs, **d.quantization())
 
 
-def _transposed(d: Draft, x: Value) -> Any:
+def _transposed(d: RandomModel, x: Value) -> Any:
     shape = (d.between(1, 17), d.between(2, 3), d.between(2, 4), x.type.extents[3])
     weights = d.weights(x, shape, 0, per_channel=d.chance(0.5))
     attrs = {"padding": d.pick("same", "valid"), "stride": d.pick(1, 2), "activation": _activation(d)}
     return d.b.transpose_conv_2d(x, *weights, **attrs, **d.quantization())
 
 
-def _dense(d: Draft, x: Value) -> Any:
+def _dense(d: RandomModel, x: Value) -> Any:
     *outer, depth = x.type.extents
     if x.type.size <= 2048 and d.chance(0.5):
         outer, depth = [outer[0], 1, 1], x.type.size // outer[0]
@@ -84,12 +84,12 @@ def _dense(d: Draft, x: Value) -> Any:
     return d.b.reshape(rows, shape=(*outer, -1))
 
 
-def _pool(d: Draft, x: Value) -> Any:
+def _pool(d: RandomModel, x: Value) -> Any:
     size, attrs = _window(d, x, dilates=False)
     return d.pick(d.b.average_pool_2d, d.b.max_pool_2d)(x, filter=size, **attrs)
 
 
-def _partner(d: Draft, x: Value, free_axis: int | None = None) -> Value:
+def _partner(d: RandomModel, x: Value, free_axis: int | None = None) -> Value:
     """Another value of the same shape, but for one axis. This is where branches meet again."""
 
     def outline(value: Value) -> list[int]:
@@ -101,7 +101,7 @@ def _partner(d: Draft, x: Value, free_axis: int | None = None) -> Value:
     return d.new_input(x.type.extents) if len(d.inputs) < 3 else d.constant(x.type.extents)
 
 
-def _arithmetic(d: Draft, x: Value) -> Any:
+def _arithmetic(d: RandomModel, x: Value) -> Any:
     broadcast = d.pick((1,), x.type.extents[3:], (*x.type.extents[:3], 1))
     y = _partner(d, x) if d.chance(0.7) else d.constant(broadcast)
     operands = d.pick((x, y), (y, x))
@@ -114,14 +114,14 @@ def _arithmetic(d: Draft, x: Value) -> Any:
             return getattr(d.b, name)(*operands, **d.quantization())
 
 
-def _residual(d: Draft, x: Value) -> Any:
+def _residual(d: RandomModel, x: Value) -> Any:
     depth = x.type.extents[3]
     weights = d.weights(x, (depth, *d.pick((1, 1), (3, 3)), depth), 0, per_channel=d.chance(0.5))
     branch = d.b.conv_2d(x, *weights, padding="same", **d.quantization())
     return d.b.add(x, branch, activation=_activation(d), **d.quantization())
 
 
-def _unary(d: Draft, x: Value) -> Any:
+def _unary(d: RandomModel, x: Value) -> Any:
     same_range = (
         "relu",
         "relu1",
@@ -134,41 +134,41 @@ def _unary(d: Draft, x: Value) -> Any:
     return getattr(d.b, name)(x, **ranges.get(name, {}))
 
 
-def _prelu(d: Draft, x: Value) -> Any:
+def _prelu(d: RandomModel, x: Value) -> Any:
     return d.b.prelu(x, d.constant(x.type.extents[3:], spread=0.3), **d.quantization())
 
 
-def _reduction(d: Draft, x: Value) -> Any:
+def _reduction(d: RandomModel, x: Value) -> Any:
     reduce = d.pick(d.b.mean, d.b.mean, d.b.reduce_max, d.b.reduce_min)
     return reduce(x, axes=d.pick((1, 2), (1,), (2,), (3,)), keep_dims=True)
 
 
-def _concatenation(d: Draft, x: Value) -> Any:
+def _concatenation(d: RandomModel, x: Value) -> Any:
     axis = d.pick(1, 2, 3, 3, 3)
     return d.b.concatenation(x, _partner(d, x, axis), axis=axis)
 
 
-def _split(d: Draft, x: Value) -> Any:
+def _split(d: RandomModel, x: Value) -> Any:
     axis = d.between(1, 3)
     return d.b.split(x, axis=axis, num_splits=_divisor(d, x.type.extents[axis]))
 
 
-def _slice(d: Draft, x: Value) -> Any:
+def _slice(d: RandomModel, x: Value) -> Any:
     begin = [d.between(0, extent // 3) for extent in x.type.extents]
     return d.b.strided_slice(x, begin=begin, end=x.type.extents, strides=[d.pick(1, 1, 2) for _ in begin])
 
 
-def _pad(d: Draft, x: Value) -> Any:
+def _pad(d: RandomModel, x: Value) -> Any:
     return d.b.pad(x, paddings=[(d.between(0, most), d.between(0, most)) for most in (0, 2, 2, d.pick(0, 3))])
 
 
-def _resize(d: Draft, x: Value) -> Any:
+def _resize(d: RandomModel, x: Value) -> Any:
     resize = d.pick(d.b.resize_bilinear, d.b.resize_nearest_neighbor)
     sampling = d.pick({}, {}, {"align_corners": True}, {"half_pixel_centers": True})
     return resize(x, height=d.between(2, 12), width=d.between(2, 12), **sampling)
 
 
-def _rearrangement(d: Draft, x: Value) -> Any:
+def _rearrangement(d: RandomModel, x: Value) -> Any:
     batch, height, width, depth = x.type.extents
     match d.between(0, 3):
         case 0:

@@ -43,7 +43,7 @@ def test_every_kernel_compiles_to_ptx_with_the_parameters_that_the_host_packs(de
         ptx = ptx_of(kernel)
         parameters = re.findall(rf"^\s*\.param \.\w(\d+) .*{kernel.name}_param_\d+,?$", ptx, re.MULTILINE)
         assert parameters == ["64" if letter == "Q" else "32" for letter in kernel.formats]
-        assert ("mma.sync" in ptx) == (kernel.name == "product" and kernel.variant[0] != "float32")
+        assert ("mma.sync" in ptx) == (kernel.name == "gemm" and kernel.variant[0] != "float32")
         assert ".extern" not in ptx
         assert ".local" not in ptx
 

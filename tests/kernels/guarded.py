@@ -7,11 +7,11 @@ from unittest import mock
 
 import numpy as np
 
+from nnsched.kernels.cpu.commands import Frame
 from nnsched.kernels.cpu.context import Context
-from nnsched.kernels.cpu.job import Job
+from nnsched.kernels.cpu.pool.job import Job
+from nnsched.kernels.cpu.pool.workers import Workers
 from nnsched.kernels.cpu.program import Program
-from nnsched.kernels.cpu.table import Frame
-from nnsched.kernels.cpu.workers import Workers
 from nnsched.memory import pages
 from nnsched.memory.packing import strategy_for
 from nnsched.ops.reference import run_graph
@@ -44,7 +44,9 @@ def random_values(rng, shape, dtype):
 def table_of(model, threads=1):
     program = Program(model.graph, Context(threads, strategy_for(multi_axis=True)))
     assert program.warm() == []
-    table = program.ready_table([np.empty(t.extents, t.dtype) for t in model.graph.types(model.graph.inputs)])
+    table = program.ready_commands(
+        [np.empty(t.extents, t.dtype) for t in model.graph.types(model.graph.inputs)]
+    )
     assert table is not None
     return table
 

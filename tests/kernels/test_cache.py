@@ -1,7 +1,9 @@
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -99,3 +101,17 @@ def test_processes_fill_one_cache_together_and_the_next_needs_no_numba(folder):
 
     assert [each.communicate()[0] for each in [start(), start()]] == ["[-1.0, -2.0] True\n"] * 2
     assert start().communicate()[0] == "[-1.0, -2.0] False\n"
+
+
+@pytest.mark.parametrize("back_end", ["cpu", "cuda"])
+def test_the_fingerprint_covers_all_that_kernels_import_from_the_kernels_package(back_end):
+    package = Path(kernel.__file__).parents[1]
+    covered = kernel.sources_of(package / back_end / "native")
+    imported = set()
+    for path in covered:
+        for module, names in re.findall(r"from nnsched\.kernels\.([\w.]+) import (.*)", path.read_text()):
+            place = package.joinpath(*module.split("."))
+            modules = [place / name.split()[0] for name in names.split(",")] if place.is_dir() else [place]
+            imported.update(each.with_suffix(".py") for each in modules)
+    assert package / "lowering" / "formulas.py" in imported
+    assert imported <= set(covered)

@@ -9,8 +9,8 @@ from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.layers import chains, matrix
 from nnsched.kernels.cpu.layers.winograd import WinogradEngine
 from nnsched.kernels.cpu.native import dots
-from nnsched.kernels.cpu.native.ending import Ending
-from nnsched.kernels.cpu.native.product import Product, product
+from nnsched.kernels.cpu.native.epilogue import Epilogue
+from nnsched.kernels.cpu.native.gemm import Gemm, gemm
 from nnsched.kernels.cpu.program import Program
 from nnsched.kernels.simd import compiler, target
 from nnsched.memory.packing import strategy_for
@@ -300,7 +300,7 @@ def test_depthwise_bytes_sum_exactly_whatever_their_weights_zero(byte_products, 
 def test_vnni_instructions_are_used(dot, instruction, cpu, features, monkeypatch):
     machine = replace(target.current(), cpu=cpu, features=features)
     monkeypatch.setattr(target, "current", lambda: machine)
-    module = compiler.optimised(product.make(6, 2, 1, dot, Ending("int8", True)), Product, "kernel", machine)
+    module = compiler.optimised(gemm.make(6, 2, 1, dot, Epilogue("int8", True)), Gemm, "kernel", machine)
     assert compiler.machine_for(machine).emit_assembly(module).count(instruction) == 12
 
 
@@ -308,6 +308,6 @@ def test_shapes_share_their_packed_weights():
     net = Layers()
     model = net.b.build(net.dense(net.b.input("x", (10, 300)), 200))
     program = Program(model.graph, Context(1, strategy_for(multi_axis=True)))
-    tables = [program.schedule([np.empty((rows, 300), np.float32)]).table for rows in (10, 25)]
+    tables = [program.schedule([np.empty((rows, 300), np.float32)]).commands for rows in (10, 25)]
     first, second = (max(table.owned[1:], key=lambda constant: constant.data.nbytes) for table in tables)
     assert first is second

@@ -90,7 +90,7 @@ def test_old_specialisations_make_room(monkeypatch):
     inputs = [[np.empty(length, np.float32)] for length in range(2000, 2006)]
     for given in inputs:
         each.schedule(given)
-    assert [each.ready_table(given) is not None for given in inputs] == [False] * 3 + [True] * 3
+    assert [each.ready_commands(given) is not None for given in inputs] == [False] * 3 + [True] * 3
 
 
 @pytest.mark.parametrize("threads", [0, -1, 1.5, "2"])

@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 from nnsched import ModelBuilder
+from nnsched.kernels.cpu.lowering import prepared
 from nnsched.kernels.cpu.native.attention import block_queries
 from nnsched.kernels.simd import target
+from tests.fakes import model_of
 from tests.kernels.guarded import check, random_values
 
 LANES, BLOCK = target.current().lanes, block_queries()
@@ -44,3 +46,20 @@ def test_layer_normalization_of_values_far_from_zero():
     b, rng = ModelBuilder(), np.random.default_rng(0)
     model = b.build(b.layer_normalization(b.input("x", (4, 2, 100)), np.ones((2, 100), np.float32)))
     check(model, [random_values(rng, (4, 2, 100), "float32") + 100])
+
+
+def test_formulas_that_a_built_model_spells_out_are_recognised_after_placement():
+    def block(b, x):
+        centred = b.sub(x, b.mean(x, axes=(2,), keep_dims=True))
+        variance = b.mean(b.square(centred), axes=(2,), keep_dims=True)
+        x = b.add(
+            b.mul(b.mul(centred, b.rsqrt(b.add(variance, 1e-5))), np.arange(8, dtype=np.float32) / 8), 1
+        )
+        x = b.batch_matmul(b.softmax(b.batch_matmul(x, x, adj_y=True)), x)
+        return b.mul(b.mul(x, 0.5), b.add(b.erf(b.mul(x, 0.5**0.5)), 1))
+
+    model = model_of(block, (2, 5, 8))
+    kinds = {each.kind for each in prepared(model.graph, [(2, 5, 8)], {}).operations}
+    assert kinds - {"RESHAPE", "TRANSPOSE", "EXPAND_DIMS"} == {"LAYER_NORMALIZATION", "ATTENTION", "GELU"}
+    assert len(model.graph.operations) == 17
+    check(model)

@@ -7,8 +7,8 @@ import pytest
 from nnsched import Fence, ModelBuilder
 from nnsched.core.errors import BadStateError, CancelledError, DeadlineError
 from nnsched.core.policy import Priority
-from nnsched.kernels.cpu.job import Job
-from nnsched.kernels.cpu.workers import Workers
+from nnsched.kernels.cpu.pool.job import Job
+from nnsched.kernels.cpu.pool.workers import Workers
 from tests.kernels.guarded import table_of
 from tests.kernels.test_control import inputs, model_with
 

@@ -1,38 +1,23 @@
 """How much work of each class an operation is. Only shapes and types count, so nothing is compiled."""
 
 import math
-from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from nnsched.devices.cost.work import Amounts, Work
 from nnsched.graph.graph import Graph, Operation
 from nnsched.kernels.cpu.lowering import native_kinds
+from nnsched.kernels.lowering.aliasing import RESHAPES
+from nnsched.kernels.lowering.epilogues import with_epilogues
+from nnsched.kernels.lowering.sites import is_workable, site_of
 from nnsched.memory.preference import round_up
+from nnsched.model.optimize.fusion import fused
 from nnsched.ops.calls import call_of, is_concrete
 from nnsched.ops.families.convolution import geometry
 from nnsched.ops.families.transformer import attention_geometry
-from nnsched.ops.registry import signature_of
-from nnsched.ops.signature import Call, largest_operand
+from nnsched.ops.registry import kinds_with, signature_of
+from nnsched.ops.signature import Call, Trait, largest_operand
 
-
-def _kinds(names: str) -> frozenset[str]:
-    return frozenset(names.split())
-
-
-_CONVOLUTIONS = _kinds("CONV_2D DEPTHWISE_CONV_2D GROUPED_CONV_2D")
-_LAYERS = _CONVOLUTIONS | _kinds("FULLY_CONNECTED BATCH_MATMUL TRANSPOSE_CONV_2D")
-_RESHAPES = _kinds("RESHAPE SQUEEZE EXPAND_DIMS BITCAST")
-_COPIES = _kinds(
-    "BROADCAST_TO CONCATENATION EMBEDDING_LOOKUP GATHER PACK PAD PAD_V2 RESIZE_NEAREST_NEIGHBOR SLICE "
-    "SPLIT SPLIT_V STRIDED_SLICE TILE UNPACK DEPTH_TO_SPACE SPACE_TO_DEPTH BATCH_TO_SPACE_ND "
-    "SPACE_TO_BATCH_ND DYNAMIC_UPDATE_SLICE FILL GATHER_ND MIRROR_PAD ZEROS_LIKE"
-)
-_SHUFFLES = _kinds("CHANNEL_SHUFFLE REVERSE")
-_CURVES = _kinds("ATAN2 COS ELU EXP GELU LOG LOG_SOFTMAX LOGISTIC POW SIN SOFTMAX TANH")
-_FUSING = _kinds("ADD ELU GELU HARD_SWISH LEAKY_RELU LOGISTIC RELU RELU1 RELU6 RELU_0_TO_1 TANH")
-_REDUCTIONS = "POOL_2D", "MEAN", "REDUCE_", "ARGM"
-_NORMALIZATIONS = "SOFTMAX", "NORMALIZATION"
 _LANES = 8
 """Channels are computed in whole vectors."""
 _UNKNOWN = {Work.OPERATIONS: 1, Work.ELEMENTS: 4096}
@@ -56,38 +41,35 @@ def workloads(graph: Graph) -> dict[Operation, Workload]:
             found[operation] = Workload(_UNKNOWN, None, _UNKNOWN)
             continue
         alone = _amounts(operation.kind, call, native)
-        fused = {
+        inside = {
             Work.FUSED_ELEMENTS: call.output.size,
             Work.CURVED_ELEMENTS: alone.get(Work.CURVED_ELEMENTS, 0),
         }
         host = hosts.get(operation)
-        found[operation] = Workload(alone, host, fused if host else alone)
+        found[operation] = Workload(alone, host, inside if host else alone)
     return found
 
 
 def _hosts(graph: Graph) -> Mapping[Operation, Operation]:
-    """A layer takes in the padding before it and the activations and sums after it, if none is shared."""
-    uses = Counter([*graph.outputs, *(index for each in graph.operations for index in each.reads)])
-    layers: dict[int, Operation] = {}
-    pads: dict[int | None, Operation] = {}
-    hosts = {}
-    for operation in graph.operations:
-        result = operation.outputs[0]
-        if operation.kind in _CONVOLUTIONS and (pad := pads.get(operation.inputs[0])):
-            hosts[pad] = operation
-        layer = operation if operation.kind in _LAYERS else None
-        if operation.kind in _FUSING and (before := [index for index in operation.reads if index in layers]):
-            hosts[operation] = layer = layers[max(before)]
-        if uses[result] == 1 and layer:
-            layers[result] = layer
-        elif uses[result] == 1 and operation.kind == "PAD":
-            pads[result] = operation
+    """For each operation that lowering would fuse into another, that one."""
+    graph, parts = fused(graph)
+    sites = (site for each in graph.operations if is_workable((site := site_of(graph, each)).call))
+    layers = (
+        layer
+        for item in with_epilogues(list(sites), graph.uses())
+        if isinstance(item, list)
+        for layer in item
+    )
+    hosts: dict[Operation, Operation] = {}
+    for group in (*([each] for each in parts), *(layer.operations for layer in layers)):
+        host, *others = (part for each in group for part in parts.get(each, [each]))
+        hosts |= dict.fromkeys(others, host)
     return hosts
 
 
 def _amounts(kind: str, call: Call, native: Collection[str]) -> Amounts:
     work, elements = signature_of(kind).work(call), largest_operand(call)
-    if kind in _RESHAPES or not work:
+    if kind in RESHAPES or not work:
         return {}
     if kind not in native:
         return {
@@ -95,12 +77,13 @@ def _amounts(kind: str, call: Call, native: Collection[str]) -> Amounts:
             Work.INTERPRETED_ELEMENTS: min(work, elements),
             Work.FLOAT_PRODUCTS: max(work - elements, 0),
         }
-    curves = {Work.CURVED_ELEMENTS: elements} if kind in _CURVES else {}
+    curves = {Work.CURVED_ELEMENTS: elements} if kind in kinds_with(Trait.TRANSCENDENTAL) else {}
     return {Work.OPERATIONS: 1, **curves, **_native_amounts(kind, call, work)}
 
 
 def _native_amounts(kind: str, call: Call, work: int) -> Amounts:
-    if kind in _LAYERS:
+    traits = signature_of(kind).traits
+    if Trait.LAYER in traits:
         return _layer_amounts(kind, call, work)
     if "LSTM" in kind:
         return {Work.FLOAT_PRODUCTS: work, Work.CURVED_ELEMENTS: 5 * call.output.size}
@@ -111,13 +94,13 @@ def _native_amounts(kind: str, call: Call, work: int) -> Amounts:
             Work.CURVED_ELEMENTS: scores,
             Work.SHUFFLED_ELEMENTS: call.output.size,
         }
-    if kind in _SHUFFLES or (kind == "TRANSPOSE" and call.shape()[-1:] != call.output.extents[-1:]):
+    if Trait.SHUFFLE in traits or (kind == "TRANSPOSE" and call.shape()[-1:] != call.output.extents[-1:]):
         return {Work.SHUFFLED_ELEMENTS: call.output.size}
-    if kind in _COPIES or kind == "TRANSPOSE":
+    if Trait.COPY in traits:
         return {Work.COPIED_BYTES: sum(each.nbytes for each in call.outputs)}
-    if any(part in kind for part in _REDUCTIONS):
+    if traits & (Trait.POOL | Trait.REDUCTION):
         return {Work.REDUCED_ELEMENTS: work}
-    if kind.endswith(_NORMALIZATIONS):
+    if Trait.NORMALIZATION in traits:
         return {Work.REDUCED_ELEMENTS: 2 * call.output.size, Work.ELEMENTS: call.output.size}
     return {Work.ELEMENTS: work}
 
@@ -127,7 +110,7 @@ def _layer_amounts(kind: str, call: Call, work: int) -> Amounts:
     products, channels = Work.FLOAT_PRODUCTS, call.output.extents[-1]
     if quantized:
         products = Work.UNSIGNED_PRODUCTS if weights.zero_point else Work.SIGNED_PRODUCTS
-    if kind in _CONVOLUTIONS:
+    if kind in kinds_with(Trait.CONVOLUTION):
         shape = geometry(call)
         channels, sweeps = shape.group_outputs, (shape.down, shape.across)
         if shape.groups > 1 and shape.group_inputs == channels == 1:

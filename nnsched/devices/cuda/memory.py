@@ -13,7 +13,7 @@ from nnsched.devices.cuda.dlpack import Span
 from nnsched.devices.cuda.driver import Driver, Handle
 from nnsched.devices.interface import Device, DeviceBuffer
 from nnsched.graph.types import Array, Extents, TensorType
-from nnsched.kernels.cpu.constants import Constant
+from nnsched.kernels.lowering.constants import Constant
 
 
 class Heap:

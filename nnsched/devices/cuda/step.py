@@ -16,9 +16,9 @@ from nnsched.devices.cuda.replay import Replay
 from nnsched.devices.interface import PreparedStep, Request
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Array, Shape
-from nnsched.kernels.cpu.constants import Constants
 from nnsched.kernels.cuda.assembler import PREFERENCE, Listing
 from nnsched.kernels.cuda.lowering import deciding_inputs, lower
+from nnsched.kernels.lowering.constants import Constants
 from nnsched.memory.blocks import Strategy
 from nnsched.ops.inference import fold_constants, specialised
 

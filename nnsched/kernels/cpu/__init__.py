@@ -1,1 +1,1 @@
-"""A graph as tables of native commands, and the threads that run them."""
+"""A graph as command buffers of native commands, and the threads that run them."""

@@ -9,10 +9,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nnsched.graph.types import Array, TensorType
-from nnsched.kernels.cpu.constants import Constant, settle
+from nnsched.kernels.cpu.commands import (
+    FIRST_ARGUMENT,
+    LOOP_TIMEOUT,
+    SMALL_FRAME_BYTES,
+    CommandBuffer,
+    Failure,
+)
 from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.native.scheduler import CALL_HEADER
-from nnsched.kernels.cpu.table import FIRST_ARGUMENT, LOOP_TIMEOUT, SMALL_FRAME_BYTES, Failure, Table
+from nnsched.kernels.lowering.constants import Constant, settle
 from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import BUFFER_SHIFT, NULL, SCRATCH, Address, flatten, layout_of
 from nnsched.memory import pages
@@ -115,8 +121,10 @@ class Assembler:
         condition = self.numbers([0]) if unless is None else unless
         self._commands.append(_Command([[]], 0, condition, label))
 
-    def finish(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> Table:
-        self._commands.append(_Command([[]], 0))  # For labels at the end, and tables with nothing to do.
+    def finish(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> CommandBuffer:
+        self._commands.append(
+            _Command([[]], 0)
+        )  # For labels at the end, and command buffers with nothing to do.
         code, task_starts, failures, lifetimes = self._encode()
         settle(list(self._constants))
         bases = np.zeros(next(self._numbers), np.int64)
@@ -129,12 +137,12 @@ class Assembler:
         placed = tuple(np.array([used[block] for block in bin_.offsets], np.intp) for bin_ in bins)
         for buffers, bin_ in zip(placed, bins, strict=True):
             bases[buffers] = list(bin_.offsets.values())
-        commands, tasks = _merged(self._commands, task_starts)
+        rows, tasks = _merged(self._commands, task_starts)
         origin = pages.address_of(code)
-        table = Table(
+        commands = CommandBuffer(
             inputs=tuple(inputs),
             outputs=tuple(outputs),
-            commands=np.array(commands, np.int64),
+            rows=np.array(rows, np.int64),
             tasks=np.array([*tasks, code.nbytes], np.int64) + origin,
             bases=bases,
             placed=placed,
@@ -147,7 +155,7 @@ class Assembler:
             owned=(code, *self._constants),
             spare_frames=self.context.spare_frames,
         )
-        return replace(table, spare_frames=[]) if table.run_bytes < SMALL_FRAME_BYTES else table
+        return replace(commands, spare_frames=[]) if commands.run_bytes < SMALL_FRAME_BYTES else commands
 
     def _encode(self) -> tuple[Array, list[list[int]], dict[int, Failure], dict[int, tuple[int, int]]]:
         """The calls as words, where each command's tasks start in them, and what they touch."""
@@ -192,7 +200,7 @@ def _continued(code: bytearray, starts: list[int], groups: int) -> list[int]:
 def _merged(
     commands: Sequence[_Command], task_starts: Sequence[list[int]]
 ) -> tuple[list[list[int]], list[int]]:
-    """The rows of the command table, and the tasks' starts. Small commands in a row become one task."""
+    """The rows of the command buffer, and the tasks' starts. Small commands in a row become one task."""
     entered = {command.otherwise.position for command in commands if command.otherwise}
     groups: list[list[int]] = []
     tasks: list[int] = []

@@ -1,10 +1,10 @@
-"""What all the tables of one step share."""
+"""What all the command buffers of one step share."""
 
 import threading
 from dataclasses import dataclass, field
 
-from nnsched.kernels.cpu.constants import Constants
-from nnsched.kernels.cpu.table import Frame
+from nnsched.kernels.cpu.commands import Frame
+from nnsched.kernels.lowering.constants import Constants
 from nnsched.memory.blocks import Strategy
 
 

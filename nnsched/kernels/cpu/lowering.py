@@ -1,4 +1,4 @@
-"""From a graph whose shapes are all known to a table of native commands."""
+"""From a graph whose shapes are all known to a command buffer of native commands."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,14 +7,12 @@ from nnsched.core.errors import BadDataError
 from nnsched.graph.graph import Graph, Tensor
 from nnsched.graph.types import Array, Shape
 from nnsched.kernels.cpu.assembler import Assembler, Label
+from nnsched.kernels.cpu.commands import FIRST_ARGUMENT, LOOP_TIMEOUT, CommandBuffer
 from nnsched.kernels.cpu.context import Context
-from nnsched.kernels.cpu.layers import layer
 from nnsched.kernels.cpu.layers.bands import emit_chain
 from nnsched.kernels.cpu.layers.chains import Planner
-from nnsched.kernels.cpu.layers.fusion import Item, fused
 from nnsched.kernels.cpu.native.loops import Timer, check_timer, start_timer
-from nnsched.kernels.cpu.places import Places, Rule, Site, is_workable, joined_axis, site_of
-from nnsched.kernels.cpu.rewrites import REWRITES, rewritten
+from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.rules import (
     detection,
     elementwise,
@@ -31,8 +29,14 @@ from nnsched.kernels.cpu.rules import (
     transformer,
 )
 from nnsched.kernels.cpu.strided import copy_bytes
-from nnsched.kernels.cpu.table import FIRST_ARGUMENT, LOOP_TIMEOUT, Table
+from nnsched.kernels.lowering import layer
+from nnsched.kernels.lowering.aliasing import joined_axis
+from nnsched.kernels.lowering.decompositions import DECOMPOSITIONS, decomposed
+from nnsched.kernels.lowering.epilogues import Item, with_epilogues
+from nnsched.kernels.lowering.sites import Site, is_workable, site_of
 from nnsched.kernels.simd.records import BUFFER_SHIFT, Address
+from nnsched.model.optimize.fusion import fused
+from nnsched.model.optimize.passes import recognized
 from nnsched.ops.families.control import loop_timed_out
 from nnsched.ops.families.joining import needs_requantization
 from nnsched.ops.inference import specialised
@@ -42,12 +46,16 @@ from nnsched.ops.registry import signatures
 def native_kinds() -> frozenset[str]:
     """The operations that have kernels, at least in their usual forms, or that the shapes alone decide."""
     folded = (name for name, signature in signatures().items() if signature.reads_only_shapes)
-    return frozenset((*RULES, *REWRITES, *layer.KINDS, *folded))
+    return frozenset((*RULES, *DECOMPOSITIONS, *layer.KINDS, *folded))
 
 
 def prepared(graph: Graph, shapes: Sequence[Shape], values: Mapping[int, Array | None]) -> Graph:
     """The graph for these shapes, in the operations that kernels prefer."""
-    return rewritten(specialised(graph, shapes, values))
+    return _restated(recognized(specialised(graph, shapes, values)))
+
+
+def _restated(graph: Graph) -> Graph:
+    return fused(decomposed(graph).pruned())[0]
 
 
 def is_native(site: Site) -> bool:
@@ -57,7 +65,7 @@ def is_native(site: Site) -> bool:
     return layer.is_layer(site) or (rule is not None and rule.accepts(site))
 
 
-def lower(graph: Graph, context: Context) -> Table:
+def lower(graph: Graph, context: Context) -> CommandBuffer:
     """All of the graph's operations must be native."""
     count = len(graph.inputs) + len(graph.outputs)
     assembler = Assembler(context, count)
@@ -74,7 +82,7 @@ def _emit_graph(
         index: address for index, address in zip(graph.outputs, outputs, strict=True) if index in written
     }
     places = Places(assembler, graph, {**dict(zip(graph.inputs, inputs, strict=True)), **given})
-    items = fused(graph, [site_of(graph, operation) for operation in graph.operations], places.uses)
+    items = with_epilogues([site_of(graph, operation) for operation in graph.operations], places.uses)
     _open_windows(places, items)
     planner = Planner(assembler.context.constants, assembler.threads)
     for item in items:
@@ -113,7 +121,7 @@ def _inner(site: Site, name: str, operands: Sequence[int | None], fixed: int) ->
     tensors = tuple(
         Tensor(each.type, each.name, known.get(at, each.value)) for at, each in enumerate(graph.tensors)
     )
-    return rewritten(replace(graph, tensors=tensors)).pruned()
+    return _restated(replace(graph, tensors=tensors))
 
 
 def _subgraphs(site: Site) -> tuple[Graph, Graph]:

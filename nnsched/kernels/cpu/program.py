@@ -12,10 +12,10 @@ import numpy as np
 from nnsched.core.errors import BadDataError
 from nnsched.graph.graph import Graph, Operation, Origin
 from nnsched.graph.types import Array, Shape, is_known
+from nnsched.kernels.cpu.commands import CommandBuffer
 from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.lowering import is_native, lower, native_kinds, prepared
-from nnsched.kernels.cpu.places import site_of
-from nnsched.kernels.cpu.table import Table
+from nnsched.kernels.lowering.sites import site_of
 from nnsched.ops.calls import is_concrete
 from nnsched.ops.inference import fold_constants
 from nnsched.ops.reference import outputs_of, run_operation
@@ -34,7 +34,7 @@ Sample = tuple[Shape, ...]
 class Hooks:
     """What one run asks of the device."""
 
-    run_table: Callable[[Table, Sequence[Array]], None]
+    run_commands: Callable[[CommandBuffer, Sequence[Array]], None]
     checkpoint: Callable[[], None]
     loop_timeout: float
 
@@ -43,7 +43,7 @@ class Hooks:
 class _Part:
     """Some of a graph's operations, and the tensors at their edges."""
 
-    work: "Table | Program"
+    work: "CommandBuffer | Program"
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
@@ -53,14 +53,14 @@ class Schedule:
     graph: Graph
     stages: tuple[_Part | Operation, ...]
     """An operation by itself runs by its numpy definition."""
-    table: Table | None = None
-    """Set, with no stages, if one table takes the graph's inputs to its outputs."""
+    commands: CommandBuffer | None = None
+    """Set, with no stages, if one command buffer takes the graph's inputs to its outputs."""
 
     @cached_property
     def own_bytes(self) -> int:
-        works = (self.table, *(stage.work for stage in self.stages if isinstance(stage, _Part)))
-        tables = sum(work.own_bytes for work in works if isinstance(work, Table))
-        return tables + _BYTES_PER_TENSOR * len(self.graph.tensors)
+        works = (self.commands, *(stage.work for stage in self.stages if isinstance(stage, _Part)))
+        buffers = sum(work.own_bytes for work in works if isinstance(work, CommandBuffer))
+        return buffers + _BYTES_PER_TENSOR * len(self.graph.tensors)
 
 
 class Program:
@@ -69,7 +69,7 @@ class Program:
         parameters = {index for operation in self.graph.operations for index in operation.parameters}
         self._parameters = [at for at, index in enumerate(self.graph.inputs) if index in parameters]
         self.reads_parameters = bool(self._parameters)
-        """Whether the values of some inputs decide which table serves them."""
+        """Whether the values of some inputs decide which command buffer serves them."""
         self._schedules: dict[Hashable, Schedule] = {}
         self._bytes = 0
         self._subprograms: dict[Graph, Program] = {}
@@ -104,14 +104,14 @@ class Program:
                 schedules[sample] = self.schedule(samples[sample])
         return schedules
 
-    def ready_table(self, inputs: Inputs) -> Table | None:
-        """The one table that serves these inputs, if there is one already."""
+    def ready_commands(self, inputs: Inputs) -> CommandBuffer | None:
+        """The one command buffer that serves these inputs, if there is one already."""
         try:  # This is the key in the usual case, and much quicker to make.
             key = self._key(inputs) if self._parameters else tuple(map(_SHAPE, inputs))
         except AttributeError:
             key = self._key(inputs)
         schedule = self._schedules.get(key)
-        return schedule.table if schedule else None
+        return schedule.commands if schedule else None
 
     def run(self, inputs: Inputs, hooks: Hooks) -> list[Array]:
         """The results may be views of the inputs."""
@@ -138,13 +138,13 @@ class Program:
         )
         hooks.checkpoint()
         for stage in (
-            [_Part(schedule.table, graph.inputs, graph.outputs)] if schedule.table else schedule.stages
+            [_Part(schedule.commands, graph.inputs, graph.outputs)] if schedule.commands else schedule.stages
         ):
             if isinstance(stage, Operation):
                 results = run_operation(graph, stage, values, environment)
-            elif isinstance(stage.work, Table):
+            elif isinstance(stage.work, CommandBuffer):
                 results = [np.empty(type_.extents, type_.dtype) for type_ in stage.work.outputs]
-                hooks.run_table(
+                hooks.run_commands(
                     stage.work, [*(np.asarray(values[index], order="C") for index in stage.inputs), *results]
                 )
             else:
@@ -199,7 +199,7 @@ def _scheduled(graph: Graph, context: Context) -> Schedule:
     last_read = {index: at for at, operation in enumerate(graph.operations) for index in operation.reads}
     last_read |= dict.fromkeys(graph.outputs, len(sites))
 
-    def part(start: int, stop: int, make: Callable[[Graph], Table | Program]) -> _Part:
+    def part(start: int, stop: int, make: Callable[[Graph], CommandBuffer | Program]) -> _Part:
         operations = graph.operations[start:stop]
         written = dict.fromkeys(index for operation in operations for index in operation.outputs)
         read = dict.fromkeys(index for operation in operations for index in operation.reads)

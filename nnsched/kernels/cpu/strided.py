@@ -5,19 +5,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from nnsched.graph.quantization import round_half_away
 from nnsched.graph.types import Extents, TensorType
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.native.elementwise import Elementwise, Operand, elementwise
 from nnsched.kernels.cpu.native.moving import Axis, Copy, copy
-from nnsched.kernels.cpu.native.numbers import Coding, Storage
+from nnsched.kernels.cpu.native.numbers import Storage
+from nnsched.kernels.lowering.coding import UNBOUNDED, Coding, coding_of, dense_strides
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import NULL, Address
 
-UNBOUNDED = -math.inf, math.inf
 _PLAIN = Coding(1, 0, *UNBOUNDED)
 _ABSENT = Operand(NULL, 0, 0, 0, _PLAIN)
 _KERNEL_AXES = 3
@@ -32,19 +29,6 @@ class View(NamedTuple):
 
 def storage_of(type_: TensorType) -> Storage:
     return Storage(type_.dtype.name, type_.kind.is_quantized)
-
-
-def coding_of(type_: TensorType, bounds: tuple[float, float] = UNBOUNDED) -> Coding:
-    """`bounds` are the real values that an activation lets through."""
-    if not type_.kind.is_quantized:
-        return Coding(1, 0, *bounds)
-    limits, zero = np.iinfo(type_.dtype), type_.zero_point
-    low, high = np.clip(round_half_away(np.divide(bounds, type_.scale)), limits.min - zero, limits.max - zero)
-    return Coding(type_.scale, zero, low, high)
-
-
-def dense_strides(shape: Extents, itemsize: int) -> tuple[int, ...]:
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def view_of(address: Address, type_: TensorType, rank: int | None = None) -> View:

@@ -9,9 +9,9 @@ import numpy as np
 
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Array, TensorType
-from nnsched.kernels.cpu.constants import Constant, Constants
-from nnsched.kernels.cpu.places import Site
 from nnsched.kernels.cuda.kernel import Kernel
+from nnsched.kernels.lowering.constants import Constant, Constants
+from nnsched.kernels.lowering.sites import Site
 from nnsched.kernels.simd.records import BUFFER_SHIFT, Address, flatten, layout_of
 from nnsched.memory.blocks import Block, Strategy
 from nnsched.memory.preference import MemoryPreference

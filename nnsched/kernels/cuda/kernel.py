@@ -15,6 +15,7 @@ import numpy as np
 from llvmlite import ir
 
 from nnsched.kernels.simd import cache as disk
+from nnsched.kernels.simd.kernel import sources_of
 from nnsched.kernels.simd.records import is_record, layout_of
 from nnsched.kernels.simd.staging import emitting
 from nnsched.kernels.simd.value import Value
@@ -116,9 +117,7 @@ def _assembled(ptx: bytes, architecture: tuple[int, int]) -> bytes:
 
 @cache
 def _fingerprint() -> str:
-    """Covers the compiler, the kernels, and what they borrow from the CPU's."""
-    here = Path(__file__).parent
-    files = [Path(__file__), *sorted(here.glob("native/*.py")), *sorted(here.parent.glob("simd/*.py"))]
-    files.append(here.parent / "cpu" / "native" / "formulas.py")
+    """Covers the compiler and the sources."""
+    files = [Path(__file__), *sources_of(Path(__file__).parent / "native")]
     version = metadata.version("numba-cuda").encode()
     return hashlib.sha256(b"\0".join([version, *map(Path.read_bytes, files)])).hexdigest()

@@ -1,19 +1,18 @@
 """From a graph whose shapes are all known to a listing of launches, and the reasons when there is none."""
 
-from collections import Counter
 from dataclasses import replace
 
 from nnsched.core.errors import Error
 from nnsched.graph.graph import Graph
-from nnsched.kernels.cpu import rewrites
-from nnsched.kernels.cpu.constants import Constants
-from nnsched.kernels.cpu.layers import layer
-from nnsched.kernels.cpu.layers.fusion import fused
-from nnsched.kernels.cpu.places import Site, is_workable, site_of
-from nnsched.kernels.cpu.rewrites.draft import Draft
 from nnsched.kernels.cuda.assembler import Assembler, Listing
 from nnsched.kernels.cuda.rules import elementwise, movement, products, statistics, transformer, windows
+from nnsched.kernels.lowering import decompositions, layer
+from nnsched.kernels.lowering.constants import Constants
+from nnsched.kernels.lowering.decompositions.decomposer import Decomposer
+from nnsched.kernels.lowering.epilogues import with_epilogues
+from nnsched.kernels.lowering.sites import Site, is_workable, site_of
 from nnsched.memory.blocks import Strategy
+from nnsched.model.optimize.fusion import fused
 from nnsched.ops.calls import is_concrete
 from nnsched.ops.inference import specialised
 from nnsched.ops.registry import signature_of
@@ -23,19 +22,21 @@ MAX_BYTES = 1 << 30
 
 _FAMILIES = elementwise, movement, products, statistics, transformer, windows
 _RULES = {kind: rule for family in _FAMILIES for kind, rule in family.RULES.items()}
-_REWRITES = {kind: each for kind, each in rewrites.REWRITES.items() if kind not in transformer.RULES}
-_KINDS = {*_RULES, *_REWRITES, *layer.KINDS}
+_DECOMPOSITIONS = {
+    kind: each for kind, each in decompositions.DECOMPOSITIONS.items() if kind not in transformer.RULES
+}
+_KINDS = {*_RULES, *_DECOMPOSITIONS, *layer.KINDS}
 
 
 def objections(graph: Graph) -> list[str | None]:
     """For each operation, why it cannot be lowered for the graph's stored shapes."""
     known = specialised(graph, [type_.shape for type_ in graph.types(graph.inputs)], {})
-    draft, reasons = Draft(known, _REWRITES), {}
-    restated = replace(known, tensors=draft.tensors)  # type: ignore[arg-type]
+    decomposer, reasons = Decomposer(known, _DECOMPOSITIONS), {}
+    restated = replace(known, tensors=decomposer.tensors)  # type: ignore[arg-type]
     for operation in known.operations:
-        draft.operations.clear()
-        draft.keep(operation)
-        parts = (_objection(site_of(restated, each)) for each in draft.operations)
+        decomposer.operations.clear()
+        decomposer.keep(operation)
+        parts = (_objection(site_of(restated, each)) for each in decomposer.operations)
         reasons[operation.outputs] = next(filter(None, parts), None)
     return [reasons.get(operation.outputs) for operation in graph.operations]  # The shapes decide the rest.
 
@@ -68,14 +69,13 @@ def deciding_inputs(graph: Graph) -> list[int]:
 
 def lower(graph: Graph, constants: Constants, multiprocessors: int, packing: Strategy) -> Listing:
     """Of a graph that is specialised. Raises if these shapes are beyond the kernels."""
-    graph = _rewritten(graph).pruned()
+    graph = fused(_decomposed(graph).pruned())[0]
     sites = [site_of(graph, operation) for operation in graph.operations]
     for site in sites:
         if reason := _objection(site):
             raise Error(f"{site.operation.origin}: {reason}")
-    uses = Counter([*graph.outputs, *(index for each in graph.operations for index in each.reads)])
     assembler = Assembler(graph, constants, multiprocessors)
-    for item in fused(graph, sites, uses):
+    for item in with_epilogues(sites, graph.uses()):
         if isinstance(item, Site):
             _RULES[item.operation.kind].emit(assembler, item)
         else:
@@ -86,8 +86,8 @@ def lower(graph: Graph, constants: Constants, multiprocessors: int, packing: Str
     return assembler.finish(packing)
 
 
-def _rewritten(graph: Graph) -> Graph:
-    draft = Draft(graph, _REWRITES)
+def _decomposed(graph: Graph) -> Graph:
+    decomposer = Decomposer(graph, _DECOMPOSITIONS)
     for operation in graph.operations:
-        draft.keep(operation)
-    return replace(graph, tensors=tuple(draft.tensors), operations=tuple(draft.operations))
+        decomposer.keep(operation)
+    return replace(graph, tensors=tuple(decomposer.tensors), operations=tuple(decomposer.operations))

@@ -8,12 +8,12 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from nnsched.graph.types import Extents, TensorType
-from nnsched.kernels.cpu.places import Site, all_real
-from nnsched.kernels.cpu.strided import UNBOUNDED, coding_of, dense_strides
 from nnsched.kernels.cuda.assembler import Assembler
 from nnsched.kernels.cuda.native.elementwise import AXES, THREADS, Elementwise, Operand, elementwise
 from nnsched.kernels.cuda.native.language import divisor
 from nnsched.kernels.cuda.native.tensors import QUAD, Tensor
+from nnsched.kernels.lowering.coding import UNBOUNDED, coding_of, dense_strides
+from nnsched.kernels.lowering.sites import Site, all_real
 from nnsched.kernels.simd.records import NULL, Address
 
 ABSENT = Tensor(NULL)

@@ -64,13 +64,20 @@ class Kernel:
         return int(engine.get_function_address(symbol))
 
 
+def sources_of(kernels: Path) -> list[Path]:
+    """Every file that can shape the code of the kernels in a folder."""
+    simd = Path(__file__).parent
+    shared = (simd.parent / "lowering" / name for name in ("coding.py", "formulas.py"))
+    return sorted([*simd.glob("*.py"), *shared, *kernels.glob("*.py")])
+
+
 @cache
 def _fingerprint(kernels: Path) -> str:
-    """Covers the compilers, this package, and all the files beside the kernel's own."""
+    """Covers the compilers and the sources."""
     numba = importlib.util.find_spec("numba")
     assert numba is not None
     files = [Path(str(numba.origin)).with_name("_version.py")]  # Read, because importing numba is slow.
-    files += sorted([*Path(__file__).parent.glob("*.py"), *kernels.glob("*.py")])
+    files += sources_of(kernels)
     return hashlib.sha256(
         b"\0".join([llvmlite.__version__.encode(), *map(Path.read_bytes, files)])
     ).hexdigest()

@@ -20,11 +20,9 @@ from nnsched.model.onnx.operators import CONVERTERS
 from nnsched.model.onnx.scope import Conversion, Scope
 from nnsched.model.onnx.symbols import Symbols, symbols_of, with_trial_shapes
 from nnsched.model.onnx.tensors import Weights, declared_type
-from nnsched.model.rewriting.draft import Allowance, Draft
-from nnsched.model.rewriting.passes import tidied
-from nnsched.model.rewriting.values import UnknownRankError, Value
-from nnsched.model.simplify import simplified
-from nnsched.ops.inference import checked
+from nnsched.model.optimize.graph_builder import GraphBuilder
+from nnsched.model.optimize.passes import optimized
+from nnsched.model.optimize.values import Allowance, UnknownRankError, Value
 
 NEWEST_OPSET = 29
 """A later one may give an operator another meaning."""
@@ -34,7 +32,7 @@ def model_from_onnx(data: bytes, name: str, path: Path | None) -> Model:
     graph, output_names, symbols, allowance = _imported(data, path)
     check_extent(graph)
     with as_bad_data(), np.errstate(all="ignore"):  # Weights may be infinite, or fold to that.
-        graph = simplified(checked(tidied(graph, allowance)))
+        graph = optimized(graph, allowance)
     graph = _with_output_names(graph, output_names)
     free_axes = tuple(
         frozenset(axis for axis, extent in enumerate(type_.shape or ()) if extent is None)
@@ -54,7 +52,7 @@ def _imported(data: bytes, path: Path | None) -> tuple[Graph, list[str], Symbols
     require(opset is None or 0 < opset <= newest, f"it has opset {opset}, and nnsched reads up to {newest}")
     weights, functions = Weights(path, len(data)), {(f.domain, f.name, f.overload): f for f in file.functions}
     conversion = Conversion(weights, functions, _convert_node)
-    scope = Scope(conversion, Draft(weights.allowance), opset or newest)
+    scope = Scope(conversion, GraphBuilder(weights.allowance), opset or newest)
     for nodes in (file.graph.node, *(function.node for function in file.functions)):
         _note_unknown_operators(scope, nodes)
     stored = {tensor.name for tensor in file.graph.initializer}
@@ -68,7 +66,7 @@ def _imported(data: bytes, path: Path | None) -> tuple[Graph, list[str], Symbols
     _refuse_if_lacking(conversion)
     names = [_name(each.name) for each in file.graph.output]
     symbols = [symbols_of(each.type) for each in given]
-    return scope.draft.finish(inputs, outputs), names, symbols, weights.allowance
+    return scope.builder.finish(inputs, outputs), names, symbols, weights.allowance
 
 
 def _name(stored: str | bytes) -> str:
@@ -80,7 +78,7 @@ def _inputs(scope: Scope, given: Iterable[ValueInfoProto]) -> list[Value]:
     for each in given:
         with concerning(f"input {each.name!r}"):
             try:
-                inputs.append(scope.draft.input(declared_type(each.type), _name(each.name)))
+                inputs.append(scope.builder.input(declared_type(each.type), _name(each.name)))
                 scope.bind(each.name, inputs[-1])
             except UnsupportedError as error:
                 scope.conversion.needs.setdefault(error.need, f"input {each.name!r}")
@@ -121,7 +119,7 @@ def _convert_node(scope: Scope, node: NodeProto) -> None:
             results = _results(scope, node)
     except (UnsupportedError, UnknownRankError) as error:
         need = error.need if isinstance(error, UnsupportedError) else f"{node.op_type} on an unknown rank"
-        scope.conversion.needs.setdefault(need, f"operation {scope.draft.origin.index}")
+        scope.conversion.needs.setdefault(need, f"operation {scope.builder.origin.index}")
     except MissingValueError:
         pass
     for name, value in zip(node.output, results, strict=False):

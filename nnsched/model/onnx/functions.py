@@ -10,7 +10,7 @@ from nnsched.model.onnx.errors import support
 from nnsched.model.onnx.operator import Operator
 from nnsched.model.onnx.scope import Scope
 from nnsched.model.onnx.tensors import CODES
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.values import Value
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 

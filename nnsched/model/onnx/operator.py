@@ -11,7 +11,7 @@ from nnsched.graph.types import Kind
 from nnsched.model.onnx.errors import UnsupportedError, printable, support
 from nnsched.model.onnx.scope import Scope
 from nnsched.model.onnx.tensors import WIDENED, kind_of
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.values import Value
 
 _WITHOUT_EFFECT = {
     "saturate",
@@ -32,7 +32,7 @@ def schema_of(name: str, opset: int) -> defs.OpSchema | None:
 
 class Operator:
     def __init__(self, scope: Scope, node: NodeProto, schema: defs.OpSchema) -> None:
-        self.scope, self.draft, self.node, self.schema = scope, scope.draft, node, schema
+        self.scope, self.builder, self.node, self.schema = scope, scope.builder, node, schema
         self.version: int = schema.since_version
         self._declared, self._given = schema.attributes, {each.name: each for each in node.attribute}
         self._unread = self._given.keys() - _WITHOUT_EFFECT
@@ -92,7 +92,7 @@ class Operator:
     def argument(self, name: str, kind: Kind = Kind.INT64) -> Value | None:
         """What is an attribute in older opsets and an input in later ones."""
         if name in self._declared:
-            return None if self[name] is None else self.draft.constant(self[name], kind)
+            return None if self[name] is None else self.builder.constant(self[name], kind)
         names = [each.name for each in self.schema.inputs]
         return self.optional(names.index(name)) if name in names else None
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from nnsched.graph.structure import check_type
 from nnsched.graph.types import ChannelScales, Kind, TensorType
-from nnsched.model.rewriting.movement import RESHAPES, cast, expanded, extent, reshaped, transposed
-from nnsched.model.rewriting.shapes import CONVOLUTIONS, POOLS
-from nnsched.model.rewriting.values import Node, Value
+from nnsched.model.optimize.movement import RESHAPES, cast, expanded, extent, reshaped, transposed
+from nnsched.model.optimize.shapes import CONVOLUTIONS, POOLS
+from nnsched.model.optimize.values import Node, Value
 from nnsched.ops.numeric import Activation, normalized_axis
 
 _EIGHT_BIT = {Kind.UINT8: Kind.QUINT8, Kind.INT8: Kind.QINT8}
@@ -42,7 +42,7 @@ def eight_bit_type(kind: Kind, scale: Value, zero: Value | None) -> TensorType |
 def aligned(parameter: Value, x: Value, axis: int, block: int = 0) -> Value:
     """A scale or zero point, shaped to broadcast against the data."""
     if block:
-        places = x.draft.apply("RANGE", to=Kind.INT64, limit=extent(x, axis))
+        places = x.builder.apply("RANGE", to=Kind.INT64, limit=extent(x, axis))
         return parameter.apply("GATHER", places / block, axis=axis)
     if parameter.rank == 0 or parameter.dims == (1,):
         return reshaped(parameter, ())
@@ -56,9 +56,9 @@ def dequantized(x: Value, scale: Value, zero: Value | None, axis: int, block: in
     type_ = None if block else eight_bit_type(x.kind, scale, zero) or _channel_type(x, scale, zero, axis)
     if type_:
         node = Node(
-            "DEQUANTIZE", (_retyped(x, type_),), {}, (TensorType(Kind.FLOAT32, None),), x.draft.origin
+            "DEQUANTIZE", (_retyped(x, type_),), {}, (TensorType(Kind.FLOAT32, None),), x.builder.origin
         )
-        return x.draft.add(node, fold=False)[0]
+        return x.builder.add(node, fold=False)[0]
     steps = cast(x, Kind.FLOAT32)
     steps = steps - cast(aligned(zero, x, axis, block), Kind.FLOAT32) if zero else steps
     return steps * cast(aligned(scale, x, axis, block), Kind.FLOAT32)
@@ -79,7 +79,7 @@ def _channel_type(x: Value, scale: Value, zero: Value | None, axis: int) -> Tens
 def _retyped(x: Value, type_: TensorType, depth: int = _MAX_DEPTH) -> Value:
     """The same integers under another type, taken from as far upstream as they can be."""
     if x.array is not None:
-        return x.draft.constant(x.array, type_, x.name)
+        return x.builder.constant(x.array, type_, x.name)
     if (node := x.made_by("CAST")) and node.source.type.with_shape(None) == type_:
         return node.source
     if depth and (node := x.made_by(*_MOVING)):
@@ -103,7 +103,7 @@ def layer_weights(weights: Value, order: tuple[int, ...], channel_axis: int) -> 
     if order[channel_axis] != channels.axis:
         return transposed(as_floats(stored), order)
     type_ = replace(stored.type, channels=replace(channels, axis=channel_axis))
-    return stored.draft.constant(stored.array.transpose(order), type_)
+    return stored.builder.constant(stored.array.transpose(order), type_)
 
 
 def as_floats(weights: Value) -> Value:
@@ -172,12 +172,12 @@ def _layer(node: Node, source: Value, type_: TensorType) -> Value | None:
     if weights.kind not in (Kind.QCHANNEL8, source.kind):  # Flipping the top bit moves the range by 128.
         shift = 128 if source.kind is Kind.QUINT8 else -128
         moved = replace(weights.type, kind=source.kind, zero_point=weights.type.zero_point + shift)
-        weights = source.draft.constant(weights.array.astype(np.int16) + shift, moved)
+        weights = source.builder.constant(weights.array.astype(np.int16) + shift, moved)
     channels = weights.type.channels
     steps = source.type.scale * np.asarray(channels.scales if channels else weights.type.scale)
     if bias and bias.array is not None:
         whole = np.rint(bias.array / steps)
         if not np.all(np.abs(whole) < 2**30) or steps.max() > type_.scale:
             return None
-        bias = source.draft.constant(whole, TensorType(Kind.INT32, None, 0.0 if channels else float(steps)))
+        bias = source.builder.constant(whole, TensorType(Kind.INT32, None, 0.0 if channels else float(steps)))
     return node.redone(source, weights, bias, to=type_)

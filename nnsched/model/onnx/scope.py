@@ -11,8 +11,8 @@ from nnsched.graph.limits import MAX_NESTING, MAX_OPERATIONS
 from nnsched.model.onnx.errors import MissingValueError, printable, support
 from nnsched.model.onnx.ordering import in_running_order
 from nnsched.model.onnx.tensors import Weights, constant_kind
-from nnsched.model.rewriting.draft import Draft
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.graph_builder import GraphBuilder
+from nnsched.model.optimize.values import Value
 
 FunctionKey = tuple[str, str, str]
 """Domain, name and overload."""
@@ -37,27 +37,27 @@ class Scope:
     """One use of a graph or of a function's body."""
 
     def __init__(
-        self, conversion: Conversion, draft: Draft, opset: int, outer: "Scope | None" = None
+        self, conversion: Conversion, builder: GraphBuilder, opset: int, outer: "Scope | None" = None
     ) -> None:
-        self.conversion, self.draft, self.opset, self._outer = conversion, draft, opset, outer
+        self.conversion, self.builder, self.opset, self._outer = conversion, builder, opset, outer
         self.depth: int = outer.depth + 1 if outer else 0
         require(
             self.depth <= MAX_NESTING, f"subgraphs and functions are nested beyond the limit of {MAX_NESTING}"
         )
         self.makers: dict[str, NodeProto] = {}
         self.captured: dict[Value, Value] = {}
-        """For each value of an outer draft that is read here, the input of this draft that stands for it."""
+        """For each value of an outer graph that is read here, the input of this graph that stands for it."""
         self._bound: dict[str, Value | TensorProto | None] = {}
         self._stored: dict[str, TensorProto] = {}
 
     def inlined(self, opset: int | None = None) -> "Scope":
-        """An inner scope that adds to this very draft."""
-        return Scope(self.conversion, self.draft, opset or self.opset, self)
+        """An inner scope that adds to this very builder."""
+        return Scope(self.conversion, self.builder, opset or self.opset, self)
 
     def nested(self) -> "Scope":
-        draft = Draft(self.draft.allowance)
-        draft.origin = self.draft.origin
-        return Scope(self.conversion, draft, self.opset, self)
+        builder = GraphBuilder(self.builder.allowance)
+        builder.origin = self.builder.origin
+        return Scope(self.conversion, builder, self.opset, self)
 
     def bind(self, name: str, value: Value | TensorProto | None) -> None:
         """A tensor from the file is read when it is first used. None marks what could not be converted."""
@@ -79,17 +79,17 @@ class Scope:
         if isinstance(value, TensorProto):
             with concerning(f"tensor {name!r}"):
                 kind, array = constant_kind(value.data_type), self.conversion.weights.contents(value)
-                value = self._bound[name] = self.draft.constant(array, kind, printable(name))
+                value = self._bound[name] = self.builder.constant(array, kind, printable(name))
         return value
 
     def brought_in(self, value: Value) -> Value:
-        """A value of the next outer draft, as this one sees it."""
-        if value.draft is self.draft:
+        """A value of the next outer builder, as this one sees it."""
+        if value.builder is self.builder:
             return value
         if value.array is not None:
-            return self.draft.constant(value.array, value.type, value.name)
+            return self.builder.constant(value.array, value.type, value.name)
         if value not in self.captured:
-            self.captured[value] = self.draft.input(value.type, value.name)
+            self.captured[value] = self.builder.input(value.type, value.name)
         return self.captured[value]
 
     def stored(self, name: str) -> TensorProto | None:
@@ -106,15 +106,15 @@ class Scope:
 
     def convert_nodes(self, nodes: Sequence[NodeProto], *, own_origins: bool = True) -> None:
         """The nodes of a function's body are cited as the node that calls it."""
-        calling = self.draft.origin
+        calling = self.builder.origin
         for index, node in in_running_order(nodes):
             self.conversion.nodes_left -= 1
             require(
                 self.conversion.nodes_left >= 0,
                 f"the model is above the limit of {MAX_OPERATIONS:,} operations",
             )
-            self.draft.origin = origin_of(index, node) if own_origins else calling
+            self.builder.origin = origin_of(index, node) if own_origins else calling
             with concerning(origin_of(index, node)):
                 self.conversion.convert_node(self, node)
             self.makers |= dict.fromkeys(node.output, node)
-        self.draft.origin = calling
+        self.builder.origin = calling

@@ -12,7 +12,7 @@ from nnsched.core.errors import BadDataError, FileError, reason_for, require
 from nnsched.graph.limits import MAX_CONSTANT_GROWTH, MAX_RANK, MAX_TENSOR_BYTES, SPARE_CONSTANT_BYTES
 from nnsched.graph.types import Array, Kind, TensorType
 from nnsched.model.onnx.errors import UnsupportedError, support
-from nnsched.model.rewriting.draft import Allowance
+from nnsched.model.optimize.values import Allowance
 
 KINDS: dict[int, Kind] = {
     TensorProto.FLOAT: Kind.FLOAT32,

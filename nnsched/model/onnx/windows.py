@@ -7,9 +7,9 @@ from typing import Any
 from nnsched.core.errors import require
 from nnsched.model.onnx.errors import support
 from nnsched.model.onnx.operator import Operator
-from nnsched.model.rewriting.extents import Dim
-from nnsched.model.rewriting.movement import expanded, squeezed, transposed
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.extents import Dim
+from nnsched.model.optimize.movement import expanded, squeezed, transposed
+from nnsched.model.optimize.values import Value
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from nnsched.graph.graph import Graph, Operation, Origin
 from nnsched.model.batching import with_free_batch
 from nnsched.model.delegate import delegated
 from nnsched.model.model import Model
-from nnsched.model.simplify import simplified
+from nnsched.model.optimize.passes import simplified
 from nnsched.model.tflite.builtins import BUILTINS
 from nnsched.model.tflite.custom import CUSTOM
 from nnsched.model.tflite.node import Node

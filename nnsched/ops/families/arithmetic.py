@@ -28,7 +28,7 @@ from nnsched.ops.numeric import (
     truncated_quotient,
     uniform_types,
 )
-from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Types
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait, Types
 
 Binary = Callable[[Array, Array], Array]
 
@@ -46,6 +46,7 @@ def _binary(name: str, function: Binary, types: list[Types], inputs: str = "firs
     levels = [row.level for row in types if row.level]
     return Signature(
         name=name,
+        traits=Trait.ELEMENTWISE,
         inputs=inputs,
         types=types,
         forms=[Form(inputs, min(levels))] if levels else [],
@@ -111,6 +112,7 @@ def _add_n(call: Call, *terms: Array) -> Array:
 _ADD_LEVELS = {F32: L1, F16: L3, QU8: L1, QI8: L4, I32: L4}
 _EXTREME_TYPES = uniform_types({F32: L3, F16: L3, I32: L3, QU8: L3, QI8: L4}, *QUANTIZED, *INTEGERS)
 _PLAIN_TYPES = uniform_types({}, F32, F16, *INTEGERS)
+_CURVE = Trait.ELEMENTWISE | Trait.TRANSCENDENTAL
 
 SIGNATURES = (
     _fused("ADD", np.add, _ADD_LEVELS),
@@ -123,7 +125,9 @@ SIGNATURES = (
     ),
     _binary("MAXIMUM", np.maximum, _EXTREME_TYPES),
     _binary("MINIMUM", np.minimum, _EXTREME_TYPES),
-    _binary("POW", _power, uniform_types({F32: L3, F16: L3}, *INTEGERS), "base exponent"),
+    replace(
+        _binary("POW", _power, uniform_types({F32: L3, F16: L3}, *INTEGERS), "base exponent"), traits=_CURVE
+    ),
     _binary(
         "PRELU",
         lambda x, alpha: np.where(x < 0, x * alpha, x),
@@ -135,7 +139,7 @@ SIGNATURES = (
     _binary(
         "SQUARED_DIFFERENCE", lambda a, b: np.square(a - b), _PLAIN_TYPES + uniform_types({}, *QUANTIZED)
     ),
-    _binary("ATAN2", np.arctan2, uniform_types({}, F32, F16), "y x"),
+    replace(_binary("ATAN2", np.arctan2, uniform_types({}, F32, F16), "y x"), traits=_CURVE),
     _binary("TRUNCATE_MOD", np.fmod, _PLAIN_TYPES),
     _binary("BITWISE_AND", np.bitwise_and, uniform_types({}, *INTEGERS)),
     _binary("BITWISE_OR", np.bitwise_or, uniform_types({}, *INTEGERS)),
@@ -144,6 +148,7 @@ SIGNATURES = (
     _binary("RIGHT_SHIFT", _shift_right, uniform_types({}, *INTEGERS), "input shift"),
     Signature(
         name="ADD_N",
+        traits=Trait.ELEMENTWISE,
         inputs="terms*",
         types=_PLAIN_TYPES + uniform_types({}, *QUANTIZED),
         shapes=_add_n_shapes,

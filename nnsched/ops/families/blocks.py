@@ -13,7 +13,7 @@ from nnsched.core.levels import L1, L2, L3, FeatureLevel
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.families.padding import zero_padding_level
 from nnsched.ops.movement import amounts, moved_types, since, vector, zero_of, zeros
-from nnsched.ops.signature import Attr, Call, Form, Param, Signature
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait, resizes_axis
 from nnsched.ops.windows import LAYOUT, from_nhwc, layout_shape, nhwc_shape, to_nhwc
 
 _NO_MARGINS = ((0, 0), (0, 0))
@@ -112,6 +112,7 @@ def _space_to_batch_level(call: Call) -> FeatureLevel | None:
 
 DEPTH_TO_SPACE = Signature(
     name="DEPTH_TO_SPACE",
+    traits=Trait.COPY,
     inputs="input",
     ranks={"input": 4},
     attrs={"block_size": Attr(Param.INT), **LAYOUT},
@@ -127,11 +128,14 @@ SIGNATURES = (
     replace(
         DEPTH_TO_SPACE,
         name="SPACE_TO_DEPTH",
+        traits=Trait.COPY,
         shapes=_space_to_depth_shapes,
         reference=lambda call, image: space_to_depth_view(call, image).reshape(call.output.extents),
     ),
     Signature(
         name="SPACE_TO_BATCH_ND",
+        traits=Trait.COPY,
+        mixes_rows=resizes_axis,
         inputs="input",
         attrs={"block_shape": Attr(Param.INTS), "paddings": Attr(Param.INTS, _NO_MARGINS), **LAYOUT},
         types=moved_types(since(L2)),
@@ -143,6 +147,8 @@ SIGNATURES = (
     ),
     Signature(
         name="BATCH_TO_SPACE_ND",
+        traits=Trait.COPY,
+        mixes_rows=resizes_axis,
         inputs="input",
         attrs={"block_shape": Attr(Param.INTS), "crops": Attr(Param.INTS, _NO_MARGINS), **LAYOUT},
         types=moved_types(since(L2)),

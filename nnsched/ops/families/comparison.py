@@ -21,7 +21,7 @@ from nnsched.ops.numeric import (
     store,
     uniform_types,
 )
-from nnsched.ops.signature import Call, Form, Signature
+from nnsched.ops.signature import Call, Form, Signature, Trait
 
 _LEVELS = {F32: L3, F16: L3, I32: L3, QU8: L3, QI8: L4}
 
@@ -34,6 +34,7 @@ def _comparable(stored: Array, type_: TensorType) -> Array:
 def _comparison(name: str, function: np.ufunc) -> Signature:
     return Signature(
         name=name,
+        traits=Trait.ELEMENTWISE,
         inputs="first second",
         types=[
             replace(row, outputs=(BOOL,))
@@ -49,6 +50,7 @@ def _comparison(name: str, function: np.ufunc) -> Signature:
 def _logical(name: str, function: np.ufunc, inputs: str) -> Signature:
     return Signature(
         name=name,
+        traits=Trait.ELEMENTWISE,
         inputs=inputs,
         types=uniform_types({BOOL: L3}),
         forms=[Form(inputs, L3)],
@@ -82,6 +84,7 @@ SIGNATURES = (
     _logical("LOGICAL_NOT", np.logical_not, "input"),
     Signature(
         name="SELECT",
+        traits=Trait.ELEMENTWISE,
         inputs="condition if_true if_false",
         types=[
             replace(row, inputs=(BOOL, *row.inputs))

@@ -22,7 +22,7 @@ from nnsched.ops.numeric import (
     same_shape,
     store,
 )
-from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Types
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait, Types
 
 
 def _convert(call: Call, values: Array) -> Array:
@@ -61,6 +61,7 @@ def _cast_level(source: Kind, target: Kind) -> FeatureLevel | None:
 SIGNATURES = (
     Signature(
         name="QUANTIZE",
+        traits=Trait.ELEMENTWISE,
         inputs="input",
         types=[
             *(Types((kind,), (QU8,), L3) for kind in (F32, F16)),
@@ -75,6 +76,7 @@ SIGNATURES = (
     ),
     Signature(
         name="DEQUANTIZE",
+        traits=Trait.ELEMENTWISE,
         inputs="input",
         types=[
             Types((QU8,), (F32,), L1),
@@ -98,6 +100,7 @@ SIGNATURES = (
     ),
     Signature(
         name="CAST",
+        traits=Trait.ELEMENTWISE,
         inputs="input",
         types=[Types((a,), (b,), _cast_level(a, b)) for a, b in product(Kind, Kind) if QC8 not in (a, b)],
         forms=[Form("input", L3)],

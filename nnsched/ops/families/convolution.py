@@ -8,7 +8,7 @@ from nnsched.core.errors import require
 from nnsched.core.levels import L1, L3
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.numeric import ACTIVATION
-from nnsched.ops.signature import Attr, Call, Form, Param, Signature
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait
 from nnsched.ops.weighted import check_bias, check_weights, factors, finish, weighted_level, weighted_types
 from nnsched.ops.windows import (
     DILATIONS,
@@ -92,6 +92,7 @@ def _forms(own: str) -> list[Form]:
 
 CONV_2D = Signature(
     name="CONV_2D",
+    traits=Trait.CONVOLUTION | Trait.LAYER,
     inputs="input filter bias?",
     ranks={"input": 4, "filter": 4, "bias": 1},
     attrs={**PADDING, **STRIDES, **ACTIVATION, **LAYOUT, **DILATIONS},
@@ -109,6 +110,7 @@ SIGNATURES = (
     replace(
         CONV_2D,
         name="DEPTHWISE_CONV_2D",
+        traits=Trait.CONVOLUTION | Trait.LAYER,
         attrs={**CONV_2D.attrs, "depth_multiplier": Attr(Param.INT, 1)},
         forms=_forms("depth_multiplier"),
         check=lambda call: check_weights(call, channel_axis=3),
@@ -116,6 +118,7 @@ SIGNATURES = (
     replace(
         CONV_2D,
         name="GROUPED_CONV_2D",
+        traits=Trait.CONVOLUTION | Trait.LAYER,
         attrs={**CONV_2D.attrs, "groups": Attr(Param.INT)},
         forms=[
             Form(f"input filter bias {padding} stride_w stride_h groups activation nchw", L3)

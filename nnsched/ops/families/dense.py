@@ -22,7 +22,7 @@ from nnsched.ops.numeric import (
     store,
     uniform_types,
 )
-from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Types
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait, Types
 from nnsched.ops.weighted import check_bias, check_weights, factors, finish, weighted_level, weighted_types
 
 _FLAG = Attr(Param.BOOL, False)
@@ -88,6 +88,7 @@ def _matmul(call: Call, x: Array, y: Array) -> Array:
 SIGNATURES = (
     Signature(
         name="FULLY_CONNECTED",
+        traits=Trait.LAYER,
         inputs="input weights bias?",
         ranks={"weights": 2, "bias": 1},
         attrs={**ACTIVATION, "keep_dims": _FLAG},
@@ -104,6 +105,7 @@ SIGNATURES = (
     ),
     Signature(
         name="BATCH_MATMUL",
+        traits=Trait.LAYER,
         inputs="x y",
         attrs={"adj_x": _FLAG, "adj_y": _FLAG},
         types=[

@@ -17,7 +17,7 @@ from nnsched.ops.movement import (
     zeros,
 )
 from nnsched.ops.numeric import F16, F32, I32, QC8, QI8, QS8, QU8
-from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Types
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait, Types
 
 
 def _output_size(call: Call) -> int:
@@ -109,6 +109,7 @@ def _hashtable(call: Call, lookups: Array, keys: Array, values: Array) -> list[A
 SIGNATURES = (
     Signature(
         name="GATHER",
+        traits=Trait.COPY,
         inputs="input indices",
         attrs={"axis": Attr(Param.INT, 0), "batch_dims": Attr(Param.INT, 0)},
         types=indexed_types(since(L3, int32=L3), lambda kind, index: (kind, index)),
@@ -122,6 +123,7 @@ SIGNATURES = (
     ),
     Signature(
         name="GATHER_ND",
+        traits=Trait.COPY,
         inputs="input indices",
         types=indexed_types({}, lambda kind, index: (kind, index)),
         keeps_quantization=True,
@@ -131,6 +133,7 @@ SIGNATURES = (
     ),
     Signature(
         name="EMBEDDING_LOOKUP",
+        traits=Trait.COPY,
         inputs="lookups values",
         ranks={"lookups": 1},
         types=[

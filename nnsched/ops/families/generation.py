@@ -17,7 +17,7 @@ from nnsched.ops.movement import (
     zeros,
 )
 from nnsched.ops.numeric import F16, F32, I32, I64, broadcast, normalized_axis, same_shape, uniform_types
-from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Types
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait, Types
 
 
 def _fill_shapes(call: Call) -> list[Extents]:
@@ -90,6 +90,7 @@ def _with_diagonal(matrices: Array, diagonal: Array) -> Array:
 SIGNATURES = (
     Signature(
         name="FILL",
+        traits=Trait.COPY,
         inputs="value",
         attrs={"shape": Attr(Param.INTS)},
         types=moved_types({F32: L4, F16: L4, I32: L4}),
@@ -102,6 +103,7 @@ SIGNATURES = (
     ),
     Signature(
         name="ZEROS_LIKE",
+        traits=Trait.COPY,
         inputs="input",
         types=moved_types({}),
         reads_only_shapes=True,

@@ -11,7 +11,7 @@ from nnsched.graph.quantization import dequantize, quantize
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.movement import axis_of, check_quantization_kept, moved_types, replaced, since, vector
 from nnsched.ops.numeric import normalized_axis
-from nnsched.ops.signature import Attr, Call, Form, Param, Signature
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait
 
 
 def needs_requantization(call: Call, position: int) -> bool:
@@ -101,6 +101,7 @@ def _unpack(call: Call, data: Array) -> list[Array]:
 SIGNATURES = (
     Signature(
         name="CONCATENATION",
+        traits=Trait.COPY,
         inputs="inputs*",
         attrs={"axis": Attr(Param.INT)},
         types=moved_types(since(L1)),
@@ -112,6 +113,8 @@ SIGNATURES = (
     ),
     Signature(
         name="PACK",
+        traits=Trait.COPY,
+        mixes_rows=lambda call, axis: False,
         inputs="inputs*",
         attrs={"axis": Attr(Param.INT, 0)},
         types=moved_types(since(L6, int32=L6)),
@@ -124,6 +127,7 @@ SIGNATURES = (
     ),
     Signature(
         name="SPLIT",
+        traits=Trait.COPY,
         inputs="input",
         attrs={"axis": Attr(Param.INT, 0), "num_splits": Attr(Param.INT)},
         outputs=None,
@@ -137,6 +141,7 @@ SIGNATURES = (
     ),
     Signature(
         name="SPLIT_V",
+        traits=Trait.COPY,
         inputs="input",
         attrs={"size_splits": Attr(Param.INTS), "axis": Attr(Param.INT, 0)},
         outputs=None,
@@ -147,6 +152,7 @@ SIGNATURES = (
     ),
     Signature(
         name="UNPACK",
+        traits=Trait.COPY,
         inputs="input",
         attrs={"axis": Attr(Param.INT, 0)},
         outputs=None,

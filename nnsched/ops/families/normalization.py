@@ -21,7 +21,7 @@ from nnsched.ops.numeric import (
     store,
     uniform_types,
 )
-from nnsched.ops.signature import Attr, Call, Form, Param, Signature
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait
 from nnsched.ops.windows import LAYOUT, Sweep
 
 SMALLEST_NORM = 1e-6
@@ -103,6 +103,7 @@ def _instance(call: Call, image: Array) -> Array:
 SIGNATURES = (
     Signature(
         name="SOFTMAX",
+        traits=Trait.ALONG_AXIS | Trait.NORMALIZATION | Trait.TRANSCENDENTAL,
         inputs="input",
         attrs={"beta": _ONE, **_AXIS},
         types=uniform_types({F32: L1, F16: L3, QU8: L1, QI8: L4}, *QUANTIZED),
@@ -113,6 +114,7 @@ SIGNATURES = (
     ),
     Signature(
         name="LOG_SOFTMAX",
+        traits=Trait.ALONG_AXIS | Trait.NORMALIZATION | Trait.TRANSCENDENTAL,
         inputs="input",
         attrs={"beta": _ONE, **_AXIS},
         types=uniform_types({F32: L3, F16: L3}, *QUANTIZED),
@@ -123,6 +125,7 @@ SIGNATURES = (
     ),
     Signature(
         name="L2_NORMALIZATION",
+        traits=Trait.ALONG_AXIS | Trait.NORMALIZATION,
         inputs="input",
         attrs=_AXIS,
         types=uniform_types({F32: L1, F16: L3, QU8: L3, QI8: L4}, *QUANTIZED),
@@ -133,6 +136,7 @@ SIGNATURES = (
     ),
     Signature(
         name="LOCAL_RESPONSE_NORMALIZATION",
+        traits=Trait.ALONG_AXIS | Trait.NORMALIZATION,
         inputs="input",
         attrs={
             "radius": Attr(Param.INT),
@@ -150,6 +154,7 @@ SIGNATURES = (
     ),
     Signature(
         name="INSTANCE_NORMALIZATION",
+        traits=Trait.NORMALIZATION,
         inputs="input",
         ranks={"input": 4},
         attrs={"gamma": _ONE, "beta": Attr(Param.FLOAT, 0.0), "epsilon": Attr(Param.FLOAT, 1e-5), **LAYOUT},

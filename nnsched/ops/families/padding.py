@@ -10,7 +10,7 @@ from nnsched.core.levels import L1, L2, L3, L7, FeatureLevel
 from nnsched.graph.graph import FromTensor
 from nnsched.graph.types import Array, Extents, Kind
 from nnsched.ops.movement import amounts, moved_types, since, zero_of
-from nnsched.ops.signature import Attr, Call, Form, Param, Signature
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait
 
 
 class Mirror(IntEnum):
@@ -70,6 +70,7 @@ def _mirror(call: Call, data: Array) -> Array:
 
 PAD = Signature(
     name="PAD",
+    traits=Trait.COPY | Trait.PAD,
     inputs="input",
     attrs={"paddings": Attr(Param.INTS)},
     types=moved_types(since(L2)),
@@ -85,6 +86,7 @@ SIGNATURES = (
     replace(
         PAD,
         name="PAD_V2",
+        traits=Trait.COPY | Trait.PAD,
         attrs={**PAD.attrs, "pad_value": Attr(Param.NUMBER)},
         types=moved_types(since(L3)),
         forms=[Form("input paddings pad_value", L3)],
@@ -93,6 +95,7 @@ SIGNATURES = (
     replace(
         PAD,
         name="MIRROR_PAD",
+        traits=Trait.COPY | Trait.PAD,
         attrs={**PAD.attrs, "mode": Attr(Param.INT, Mirror.REFLECT)},
         types=moved_types(since(L7, int32=L7)),
         forms=[Form("input paddings mode", L7)],

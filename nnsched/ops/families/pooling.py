@@ -19,7 +19,7 @@ from nnsched.ops.numeric import (
     store_activated,
     uniform_types,
 )
-from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Types
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait, Types
 from nnsched.ops.windows import (
     EXPLICIT,
     LAYOUT,
@@ -82,6 +82,7 @@ def _pooling(name: str, statistic: Statistic, types: list[Types]) -> Signature:
     window = {"filter_w": Attr(Param.INT), "filter_h": Attr(Param.INT)}
     return Signature(
         name=name,
+        traits=Trait.POOL,
         inputs="input",
         ranks={"input": 4},
         attrs={**PADDING, **STRIDES, **window, **ACTIVATION, **LAYOUT},

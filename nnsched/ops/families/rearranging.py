@@ -11,7 +11,7 @@ from nnsched.core.levels import L2, L3, L7, FeatureLevel
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.movement import axis_of, check_indices, indexed_types, moved_types, replaced, since, vector
 from nnsched.ops.numeric import normalized_axis
-from nnsched.ops.signature import Attr, Call, Form, Param, Signature
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait, resizes_axis
 
 
 def _permutation(call: Call) -> Extents:
@@ -96,6 +96,7 @@ def _broadcast_shapes(call: Call) -> list[Extents]:
 SIGNATURES = (
     Signature(
         name="TRANSPOSE",
+        traits=Trait.COPY,
         inputs="input",
         attrs={"perm": Attr(Param.INTS, None)},
         types=moved_types(since(L2)),
@@ -106,6 +107,7 @@ SIGNATURES = (
     ),
     Signature(
         name="REVERSE",
+        traits=Trait.SHUFFLE,
         inputs="input",
         attrs={"axes": Attr(Param.INTS)},
         types=moved_types(since(L7, int32=L7)),
@@ -127,6 +129,7 @@ SIGNATURES = (
     ),
     Signature(
         name="CHANNEL_SHUFFLE",
+        traits=Trait.SHUFFLE,
         inputs="input",
         attrs={"num_groups": Attr(Param.INT), "axis": Attr(Param.INT, -1)},
         types=moved_types(since(L3)),
@@ -137,6 +140,8 @@ SIGNATURES = (
     ),
     Signature(
         name="TILE",
+        traits=Trait.COPY,
+        mixes_rows=resizes_axis,
         inputs="input",
         attrs={"multiples": Attr(Param.INTS)},
         types=moved_types(since(L3, int32=L3)),
@@ -148,6 +153,7 @@ SIGNATURES = (
     ),
     Signature(
         name="BROADCAST_TO",
+        traits=Trait.COPY,
         inputs="input",
         attrs={"shape": Attr(Param.INTS)},
         types=moved_types({}),

@@ -29,7 +29,7 @@ from nnsched.ops.numeric import (
     uniform_types,
     unless_requantized,
 )
-from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Types
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait, Types
 
 Axes = tuple[int, ...]
 
@@ -60,6 +60,7 @@ def _reduction(name: str, function: Callable[[Array, Axes], Array], types: list[
 
     return Signature(
         name=name,
+        traits=Trait.REDUCTION,
         inputs="input",
         attrs={"axes": Attr(Param.INTS), "keep_dims": _FLAG, "to_scalar": _FLAG},
         types=types,
@@ -100,6 +101,7 @@ def _position(name: str, function: Callable[[Array, int], Array]) -> Signature:
     rows = uniform_types({F32: L3, F16: L3, I32: L3, QU8: L3, QI8: L4}, BOOL, *QUANTIZED, *INTEGERS)
     return Signature(
         name=name,
+        traits=Trait.REDUCTION,
         inputs="input",
         attrs={"axis": Attr(Param.INT, -1), "to_scalar": _FLAG},
         types=[
@@ -143,6 +145,7 @@ SIGNATURES = (
     _position("ARGMIN", np.argmin),
     Signature(
         name="CUMSUM",
+        traits=Trait.ALONG_AXIS,
         inputs="input",
         attrs={"axis": Attr(Param.INT, 0), "exclusive": _FLAG, "reverse": _FLAG},
         types=uniform_types({}, F32, F16, *QUANTIZED, *INTEGERS),

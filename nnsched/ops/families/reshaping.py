@@ -7,7 +7,7 @@ from nnsched.core.levels import L1, L2, L3, L6
 from nnsched.graph.types import Array, Extents, Kind
 from nnsched.ops.movement import moved_types, remaining_shape, since, vector
 from nnsched.ops.numeric import F16, F32, I32, I64, normalized_axis
-from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Types
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait, Types
 
 _PLAIN = (F32, F16, I32, I64, Kind.INT16, Kind.INT8, Kind.UINT32, Kind.UINT8)
 
@@ -60,6 +60,8 @@ def _bitcast_shapes(call: Call) -> list[Extents]:
 SIGNATURES = (
     Signature(
         name="RESHAPE",
+        traits=Trait.RESHAPE,
+        mixes_rows=lambda call, axis: False,
         inputs="input",
         # With `copy_zeros`, a 0 stands for the input's extent along that axis, as in ONNX.
         attrs={"shape": Attr(Param.INTS), "copy_zeros": Attr(Param.BOOL, False)},
@@ -71,6 +73,7 @@ SIGNATURES = (
     ),
     Signature(
         name="SQUEEZE",
+        traits=Trait.RESHAPE,
         inputs="input",
         attrs={"axes": Attr(Param.INTS, ()), "to_scalar": Attr(Param.BOOL, False)},
         types=moved_types(since(L2)),
@@ -81,6 +84,8 @@ SIGNATURES = (
     ),
     Signature(
         name="EXPAND_DIMS",
+        traits=Trait.RESHAPE,
+        mixes_rows=lambda call, axis: False,
         inputs="input",
         attrs={"axis": Attr(Param.INT)},
         types=moved_types(since(L3, int32=L3)),

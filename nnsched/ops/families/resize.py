@@ -14,7 +14,7 @@ from nnsched.core.levels import L1, L3, L4
 from nnsched.graph.quantization import round_half_away
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.numeric import F16, F32, INTEGERS, QI8, QU8, QUANTIZED, real, store, uniform_types
-from nnsched.ops.signature import Attr, Call, Form, Param, Signature
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait
 from nnsched.ops.windows import LAYOUT, from_nhwc, layout_shape, nhwc_shape, to_nhwc
 
 _SIDES = {1: "height", 2: "width"}
@@ -112,6 +112,7 @@ SIGNATURES = (
     replace(
         _BILINEAR,
         name="RESIZE_NEAREST_NEIGHBOR",
+        traits=Trait.COPY,
         types=uniform_types({F32: L3, F16: L3, QU8: L3, QI8: L4}, *QUANTIZED, *INTEGERS),
         forms=_FORMS,
         reference=_nearest,

@@ -16,7 +16,7 @@ from nnsched.ops.movement import (
     since,
     vector,
 )
-from nnsched.ops.signature import Attr, Call, Form, Param, Signature
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait
 
 _MASKS = ("begin_mask", "end_mask", "shrink_axis_mask", "ellipsis_mask", "new_axis_mask")
 
@@ -108,9 +108,17 @@ def _update(call: Call, data: Array, update: Array, start_indices: Array) -> Arr
     return result
 
 
+def _may_reverse(call: Call, axis: int) -> bool:
+    if isinstance(strides := call["strides"] or (), FromTensor):
+        return True
+    by_position = not (call["ellipsis_mask"] or call["new_axis_mask"])
+    return min(strides[axis : axis + 1] if by_position else strides, default=1) < 0
+
+
 SIGNATURES = (
     Signature(
         name="SLICE",
+        traits=Trait.COPY,
         inputs="input",
         attrs={"begin": Attr(Param.INTS), "size": Attr(Param.INTS)},
         types=moved_types(since(L3, int32=L3)),
@@ -122,6 +130,8 @@ SIGNATURES = (
     ),
     Signature(
         name="STRIDED_SLICE",
+        traits=Trait.COPY,
+        mixes_rows=_may_reverse,
         inputs="input",
         attrs={
             "begin": Attr(Param.INTS),
@@ -140,6 +150,7 @@ SIGNATURES = (
     ),
     Signature(
         name="DYNAMIC_UPDATE_SLICE",
+        traits=Trait.COPY,
         inputs="input update start_indices",
         types=indexed_types({}, lambda kind, index: (kind, kind, index)),
         check=lambda call: check_quantization_kept(call, 0, 1),

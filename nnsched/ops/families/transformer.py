@@ -8,7 +8,7 @@ import numpy as np
 from nnsched.core.errors import require
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.numeric import F16, F32, broadcast, uniform_types
-from nnsched.ops.signature import Attr, Call, Param, Signature
+from nnsched.ops.signature import Attr, Call, Param, Signature, Trait
 
 
 def normalized_rows(call: Call) -> tuple[int, int]:
@@ -99,6 +99,7 @@ def _attention_work(call: Call) -> int:
 SIGNATURES = (
     Signature(
         name="LAYER_NORMALIZATION",
+        traits=Trait.NORMALIZATION,
         inputs="input scale bias?",
         attrs={"epsilon": Attr(Param.FLOAT, 1e-5)},
         types=uniform_types({}, F32, F16),

@@ -9,7 +9,7 @@ from nnsched.core.levels import L1, L3, FeatureLevel
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.calls import is_concrete
 from nnsched.ops.numeric import ACTIVATION
-from nnsched.ops.signature import Attr, Call, Form, Param, Signature
+from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait
 from nnsched.ops.weighted import check_bias, check_weights, factors, finish, weighted_types
 from nnsched.ops.windows import (
     EXPLICIT,
@@ -102,6 +102,7 @@ def _scatter(call: Call, image: Array, filter_: Array, bias: Array | None) -> Ar
 SIGNATURES = (
     Signature(
         name="TRANSPOSE_CONV_2D",
+        traits=Trait.LAYER,
         inputs="input filter bias?",
         ranks={"input": 4, "filter": 4, "bias": 1},
         attrs={**PADDING, "output_shape": Attr(Param.INTS, None), **STRIDES, **ACTIVATION, **LAYOUT},

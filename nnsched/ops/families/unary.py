@@ -23,7 +23,7 @@ from nnsched.ops.numeric import (
     uniform_types,
     unless_requantized,
 )
-from nnsched.ops.signature import Attr, Form, Param, Signature
+from nnsched.ops.signature import Attr, Form, Param, Signature, Trait
 
 _ERFC_SLOPE = 0.3275911
 _ERFC_SERIES = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0)
@@ -35,11 +35,13 @@ def _unary(
     function: Callable[..., Array],
     levels: Mapping[Kind, FeatureLevel],
     *beyond: Kind,
+    traits: Trait = Trait.NONE,
     **attrs: Attr,
 ) -> Signature:
     """`function` takes real values, and the attributes by name. Any float or quantised kind will do."""
     return Signature(
         name=name,
+        traits=Trait.ELEMENTWISE | traits,
         inputs="input",
         attrs=attrs,
         types=uniform_types(levels, F32, F16, *QUANTIZED, *beyond),
@@ -51,7 +53,9 @@ def _unary(
 
 
 def _clamp(name: str, low: int, high: int | None) -> Signature:
-    signature = _unary(name, lambda x: np.clip(x, low, high), _ACTIVATION_LEVELS, I32)
+    signature = _unary(
+        name, lambda x: np.clip(x, low, high), _ACTIVATION_LEVELS, I32, traits=Trait.ACTIVATION
+    )
     return replace(signature, level=unless_requantized)
 
 
@@ -92,41 +96,54 @@ _ELEMENTARY: dict[str, Callable[[Array], Array]] = {
 }
 _ACTIVATION_LEVELS = {F32: L1, F16: L3, QU8: L1, QI8: L4}
 _FLOAT_LEVELS = {F32: L3, F16: L3}
+_CURVE = Trait.ACTIVATION | Trait.TRANSCENDENTAL
 
 SIGNATURES = (
     _clamp("RELU", 0, None),
     _clamp("RELU1", -1, 1),
     _clamp("RELU6", 0, 6),
     replace(
-        _unary("LOGISTIC", lambda x: 1 / (1 + np.exp(-x)), _ACTIVATION_LEVELS),
+        _unary("LOGISTIC", lambda x: 1 / (1 + np.exp(-x)), _ACTIVATION_LEVELS, traits=_CURVE),
         level=lambda call: if_output_spans(call, 0, 1),
     ),
     replace(
-        _unary("TANH", np.tanh, {**_ACTIVATION_LEVELS, QU8: L3}),
+        _unary("TANH", np.tanh, {**_ACTIVATION_LEVELS, QU8: L3}, traits=_CURVE),
         level=lambda call: if_output_spans(call, -1, 1),
     ),
-    _unary("HARD_SWISH", lambda x: x * (np.clip(x + 3, 0, 6) / 6), dict.fromkeys((F32, F16, QU8, QI8), L4)),
+    _unary(
+        "HARD_SWISH",
+        lambda x: x * (np.clip(x + 3, 0, 6) / 6),
+        dict.fromkeys((F32, F16, QU8, QI8), L4),
+        traits=Trait.ACTIVATION,
+    ),
     _unary(
         "ELU",
         lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
         {F32: L4, F16: L4},
+        traits=_CURVE,
         alpha=Attr(Param.FLOAT, 1.0),
     ),
     _unary("ABS", np.abs, {**_FLOAT_LEVELS, I32: L4}, *INTEGERS),
     _unary("NEG", np.negative, {**_FLOAT_LEVELS, I32: L3}, *INTEGERS),
-    _unary("EXP", np.exp, _FLOAT_LEVELS),
-    _unary("LOG", np.log, _FLOAT_LEVELS),
-    _unary("SIN", np.sin, _FLOAT_LEVELS),
+    _unary("EXP", np.exp, _FLOAT_LEVELS, traits=Trait.TRANSCENDENTAL),
+    _unary("LOG", np.log, _FLOAT_LEVELS, traits=Trait.TRANSCENDENTAL),
+    _unary("SIN", np.sin, _FLOAT_LEVELS, traits=Trait.TRANSCENDENTAL),
     _unary("SQRT", np.sqrt, _FLOAT_LEVELS),
     _unary("RSQRT", lambda x: 1 / np.sqrt(x), {**_FLOAT_LEVELS, QU8: L7, QI8: L7}),
     _unary("FLOOR", np.floor, {F32: L1, F16: L3}),
     _unary("CEIL", np.ceil, {}),
     _unary("ROUND", np.rint, {}),
-    _unary("COS", np.cos, {}),
+    _unary("COS", np.cos, {}, traits=Trait.TRANSCENDENTAL),
     _unary("SIGN", np.sign, {}, *INTEGERS),
     _unary("SQUARE", np.square, {}, *INTEGERS),
-    _unary("RELU_0_TO_1", lambda x: np.clip(x, 0, 1), {}),
-    _unary("LEAKY_RELU", lambda x, alpha: np.where(x < 0, alpha * x, x), {}, alpha=Attr(Param.FLOAT, 0.2)),
-    _unary("GELU", _gelu, {}, approximate=Attr(Param.BOOL, False)),
-    *(_unary(name, function, {}) for name, function in _ELEMENTARY.items()),
+    _unary("RELU_0_TO_1", lambda x: np.clip(x, 0, 1), {}, traits=Trait.ACTIVATION),
+    _unary(
+        "LEAKY_RELU",
+        lambda x, alpha: np.where(x < 0, alpha * x, x),
+        {},
+        traits=Trait.ACTIVATION,
+        alpha=Attr(Param.FLOAT, 0.2),
+    ),
+    _unary("GELU", _gelu, {}, traits=_CURVE, approximate=Attr(Param.BOOL, False)),
+    *(_unary(name, function, {}, traits=Trait.TRANSCENDENTAL) for name, function in _ELEMENTARY.items()),
 )

@@ -10,15 +10,16 @@ from nnsched.graph.types import Array, Extents, TensorType
 from nnsched.model.model import Model
 from nnsched.ops.calls import call_of
 from nnsched.ops.inference import specialised
+from nnsched.ops.registry import signature_of
 from nnsched.runtime.io.inputs import accepted_shapes
 
 Row = list[Array]
 """For each input or output, the part that belongs to one sample."""
 
 _TRIAL_EXTENTS = (16, 64, 224, 1)
-"""For free axes that are unknown or 1, which would hide much. A model may refuse some of these."""
+"""The sizes to try for free axes, since 1 would hide much. A model may refuse some of these."""
 _ROUNDING = 0.02
-"""Of an output's range. Another batch size may take other kernels, which round in another way."""
+"""The share of an output's range by which rows may differ, since batch sizes round differently."""
 
 
 def row_shapes(model: Model, graph: Graph) -> tuple[Extents, ...]:
@@ -71,12 +72,11 @@ def _batch_axis(before: TensorType, after: TensorType) -> int:
 
 
 def _works_along(graph: Graph, operation: Operation, axes: dict[int, int]) -> bool:
-    """As a softmax or a running sum may, though its result keeps its shape. A gather may be harmless."""
+    """Whether it mixes rows though it keeps its shape, as a softmax may. A gather may be harmless."""
     source, call = operation.inputs[0], call_of(graph, operation)
     if source not in axes or operation.kind == "GATHER" or call.input().shape != call.outputs[0].shape:
         return False
-    named = call.attrs.get("axes", (call.attrs.get("axis"),))
-    return isinstance(named, tuple) and (axes[source] in named or axes[source] - len(call.shape()) in named)
+    return signature_of(operation.kind).mixes_rows(call, axes[source])
 
 
 def sample_row(graph: Graph, shapes: Sequence[Extents], seed: int) -> Row:

@@ -35,7 +35,7 @@ def journal(tmp_path):
     before, journal = shared_memory(), Journal(tmp_path)
     yield journal
     until(lambda: all(is_gone(each["pid"]) for each in journal.events("open")))
-    assert shared_memory() <= before
+    until(lambda: shared_memory() <= before)  # A device that was dropped closes on a thread of its own.
 
 
 @pytest.fixture(scope="module")

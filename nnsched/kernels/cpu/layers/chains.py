@@ -10,13 +10,13 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from nnsched.kernels.cpu.assembler import HANDOVER_CYCLES, TASK_CYCLES
-from nnsched.kernels.cpu.constants import Constants
+from nnsched.kernels.cpu.layers.depthwise import DepthwiseEngine, is_depthwise
 from nnsched.kernels.cpu.layers.engine import Engine
 from nnsched.kernels.cpu.layers.hybrid import HybridEngine
-from nnsched.kernels.cpu.layers.layer import Layer, reach
 from nnsched.kernels.cpu.layers.matrix import MatrixEngine
-from nnsched.kernels.cpu.layers.planar import PlanarEngine, is_depthwise
 from nnsched.kernels.cpu.layers.winograd import WinogradEngine, suits_winograd
+from nnsched.kernels.lowering.constants import Constants
+from nnsched.kernels.lowering.layer import Layer, reach
 from nnsched.kernels.simd import target
 from nnsched.memory.preference import round_up
 
@@ -66,7 +66,7 @@ def _engine(layer: Layer, constants: Constants) -> Engine:
     if layer.rounding:
         return HybridEngine(layer)
     if is_depthwise(layer):
-        return PlanarEngine(layer)
+        return DepthwiseEngine(layer)
     if not suits_winograd(layer):
         return MatrixEngine(layer)
 

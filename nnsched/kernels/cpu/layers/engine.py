@@ -10,11 +10,11 @@ import numpy as np
 
 from nnsched.graph.types import Array, Kind, TensorType
 from nnsched.kernels.cpu.assembler import Assembler
-from nnsched.kernels.cpu.layers.layer import Layer, reach
 from nnsched.kernels.cpu.native.dots import Dot
-from nnsched.kernels.cpu.native.ending import Ending, Output, Scaling
+from nnsched.kernels.cpu.native.epilogue import Epilogue, Output, Scaling
 from nnsched.kernels.cpu.native.rounding import Floats
-from nnsched.kernels.cpu.strided import UNBOUNDED
+from nnsched.kernels.lowering.coding import UNBOUNDED, coding_of
+from nnsched.kernels.lowering.layer import Layer, reach
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import size_of
 from nnsched.kernels.simd.kernel import Call
@@ -121,24 +121,29 @@ class Engine(ABC):
         """The same for engines whose work is best cut in the same way."""
         layer = self.layer
         sizes = self.weight_bytes, layer.source_type.nbytes, layer.target_type.nbytes
-        return type(self), layer.shape, self.format.dtype, self.may_read_in_place, self.ending_cycles, sizes
+        return type(self), layer.shape, self.format.dtype, self.may_read_in_place, self.epilogue_cycles, sizes
 
     @cached_property
-    def ending_cycles(self) -> float:
+    def epilogue_cycles(self) -> float:
         """For each vector of output."""
         layer = self.layer
         return 2 + 2 * layer.is_quantized + 3 * layer.has_second_step
 
     @cached_property
     def _scaling(self) -> Scaling:
-        return self.layer.scaling()
+        layer = self.layer
+        first, last = coding_of(layer.sum_type, layer.bounds), coding_of(layer.target_type, layer.last_bounds)
+        other = coding_of(layer.residual_type or layer.sum_type)
+        offset = -other.zero * other.scale / last.scale if layer.residual_type else 0
+        rescaling = first.scale, 1 / last.scale, offset
+        return Scaling(first.low, first.high, *rescaling, last.low, last.high, layer.alpha, other.scale)
 
-    def ending(self, band: Band) -> Ending:
+    def epilogue(self, band: Band) -> Epilogue:
         layer = self.layer
         residual = None if layer.residual is None else band.residual.format.dtype
         bounds = layer.bounds, layer.last_bounds
         clamps = [layer.is_quantized or each != UNBOUNDED for each in bounds]
-        return Ending(band.target.format.dtype, layer.is_quantized, layer.formula, residual, *clamps)
+        return Epilogue(band.target.format.dtype, layer.is_quantized, layer.formula, residual, *clamps)
 
     def output(self, band: Band, channels: range) -> Output:
         """For some of the band's channels."""

@@ -2,10 +2,10 @@
 
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers.engine import Band, Format, Image
-from nnsched.kernels.cpu.layers.layer import Layer
 from nnsched.kernels.cpu.layers.matrix import MatrixEngine
 from nnsched.kernels.cpu.native.rounding import STEP, Floats, Round, round_rows
 from nnsched.kernels.cpu.rules.rounding import ROUNDING_CYCLES
+from nnsched.kernels.lowering.layer import Layer
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import size_of
 from nnsched.kernels.simd.kernel import Call

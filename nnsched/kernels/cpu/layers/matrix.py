@@ -11,11 +11,11 @@ from nnsched.graph.types import Array
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers import tiles
 from nnsched.kernels.cpu.layers.engine import Band, Engine, band_strides, format_for, format_of, pixel_table
-from nnsched.kernels.cpu.layers.layer import Layer, Weights
 from nnsched.kernels.cpu.native import dots
-from nnsched.kernels.cpu.native.ending import Ending, Output, Scaling
+from nnsched.kernels.cpu.native.epilogue import Epilogue, Output, Scaling
+from nnsched.kernels.cpu.native.gemm import Gemm, Repeat, gemm
 from nnsched.kernels.cpu.native.offsets import Offsets, pixel_offsets, tile_pixels
-from nnsched.kernels.cpu.native.product import Product, Repeat, product
+from nnsched.kernels.lowering.layer import Layer, Weights
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import NULL, Address
@@ -50,7 +50,7 @@ class Matrix:
         source: Address,
         grid: tuple[int, int],
         strides: Sequence[tuple[int, int]],
-        ending: Ending,
+        epilogue: Epilogue,
         output: Callable[[range], Output],
         channels: range | None = None,
         repeat: Repeat = _ONCE,
@@ -64,13 +64,13 @@ class Matrix:
             address, panel_bytes = self.address + offset, section.panel_bytes(self.dot, steps)
             prefetch_step = min(64, math.ceil(panel_bytes / count / steps))
             if assembler.context.expects_other_shapes:
-                _compile_all_tiles(section, self.dot, ending)
+                _compile_all_tiles(section, self.dot, epilogue)
             for part, group in tiles.grouped(section, rows):
                 weights = address, part.panels, panel_bytes, prefetch_step
-                record = Product(
+                record = Gemm(
                     source, pixels, count, *taps, *weights, repeat, self.offsets, output(part.channels)
                 )
-                calls.append(product(record, rows, section.columns, group, self.dot, ending))
+                calls.append(gemm(record, rows, section.columns, group, self.dot, epilogue))
                 address += part.panels * panel_bytes
         return calls
 
@@ -95,8 +95,10 @@ class Matrix:
             return Output(to, target.current().vector_bytes, len(part), 0, other, len(part), scaling)
 
         strides = [(rows.stride, 0) for rows in (source, result, added)]
-        ending = Ending("float32", residual=addend and "float32", clamps=limit < math.inf, clamps_last=False)
-        return self.times(assembler, source.address, (count, 1), strides, ending, output, channels, repeat)
+        epilogue = Epilogue(
+            "float32", residual=addend and "float32", clamps=limit < math.inf, clamps_last=False
+        )
+        return self.times(assembler, source.address, (count, 1), strides, epilogue, output, channels, repeat)
 
     def emit_times_rows(
         self, assembler: Assembler, count: int, source: Rows, result: Rows, **options: Any
@@ -112,11 +114,11 @@ class Matrix:
         assembler.share(len(first.channels), cycles, part, first.panel_channels)
 
 
-def _compile_all_tiles(section: tiles.Section, dot: dots.Dot, ending: Ending) -> None:
+def _compile_all_tiles(section: tiles.Section, dot: dots.Dot, epilogue: Epilogue) -> None:
     """Whatever other numbers of rows, or other slices of the channels, may call for."""
     for rows in tiles.tile_heights(section.columns, dot):
         for group in {1, tiles.group_of(section, rows)}:
-            product.address(Product, rows, section.columns, group, dot, ending)
+            gemm.address(Gemm, rows, section.columns, group, dot, epilogue)
 
 
 def _choose_dot(layer: Layer) -> dots.Dot:
@@ -166,7 +168,7 @@ class MatrixEngine(Engine):
     def cycles(self, rows: int, channels: int) -> float:
         shape = self.layer.shape
         pixels, each = rows * shape.across.target, min(channels, shape.group_outputs)
-        products = tiles.product_cycles(pixels, each, self._steps, self._dot, self.ending_cycles)
+        products = tiles.product_cycles(pixels, each, self._steps, self._dot, self.epilogue_cycles)
         return shape.groups * products + bool(self._shift) * pixels * (_OFFSET_CYCLES + self._steps / 8)
 
     def spare_bytes(self, rows: int) -> int:
@@ -193,7 +195,7 @@ class MatrixEngine(Engine):
                 source.moved(channels=group * shape.group_inputs).address,
                 grid,
                 strides,
-                self.ending(band),
+                self.epilogue(band),
                 lambda part, first=first: self.output(band, range(first + part.start, first + part.stop)),  # type: ignore[misc]
                 band.channels if shape.groups == 1 else None,
             )

@@ -78,14 +78,14 @@ def grouped(section: Section, rows: int) -> list[tuple[Section, int]]:
     return [(Section(channels, section.columns), count) for channels, count in parts if channels]
 
 
-def product_cycles(pixels: int, channels: int, steps: int, dot: dots.Dot, ending: float) -> float:
+def product_cycles(pixels: int, channels: int, steps: int, dot: dots.Dot, epilogue: float) -> float:
     machine = target.current()
     per_product = 0.5 if dot.depth != 2 or machine.has_vnni else 1 if machine.lanes == 16 else 0.6
     total = 0.0
     for section in sections(channels):
         rows = tile_rows(pixels, section.columns, dot)
         step = max(rows * section.columns * per_product, 0.7 * (rows + section.columns))
-        tile = steps * step + rows * section.columns * ending + 25
+        tile = steps * step + rows * section.columns * epilogue + 25
         total += section.panels * math.ceil(pixels / rows) * tile
     return total
 

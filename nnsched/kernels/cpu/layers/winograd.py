@@ -8,12 +8,12 @@ from nnsched.graph.types import Array
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers import tiles
 from nnsched.kernels.cpu.layers.engine import Band, Engine, Image, band_strides, dense_image
-from nnsched.kernels.cpu.layers.layer import Layer
 from nnsched.kernels.cpu.layers.matrix import Matrix, Rows
 from nnsched.kernels.cpu.native.dots import FLOATS
-from nnsched.kernels.cpu.native.ending import PIXEL_BYTES
-from nnsched.kernels.cpu.native.product import Repeat
+from nnsched.kernels.cpu.native.epilogue import PIXEL_BYTES
+from nnsched.kernels.cpu.native.gemm import Repeat
 from nnsched.kernels.cpu.native.winograd import Collect, Spread, Terms, collect, spread
+from nnsched.kernels.lowering.layer import Layer
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import Address
@@ -88,7 +88,7 @@ class WinogradEngine(Engine):
             calls += matrix.times_rows(
                 assembler, inputs.patches, before, result, channels=channels, repeat=repeat
             )
-            calls.append(collect(Collect(sums, self.output(band, band.channels)), self.ending(band)))
+            calls.append(collect(Collect(sums, self.output(band, band.channels)), self.epilogue(band)))
         return calls
 
     def _pixel_table(self, assembler: Assembler, band: Band) -> Address:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nnsched.kernels.cpu.native import dots
-from nnsched.kernels.cpu.native.ending import PIXEL_BYTES, SOURCE, Ending, Output, finish, pixel_offset
+from nnsched.kernels.cpu.native.epilogue import PIXEL_BYTES, SOURCE, Epilogue, Output, finish, pixel_offset
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import int32_at, load
 from nnsched.kernels.simd.kernel import Kernel
@@ -54,7 +54,7 @@ def _load_pixels(dot: dots.Dot, address: Value) -> Value:
 
 @Kernel
 def depthwise(
-    width: int, span: int, stride: int, dot: dots.Dot, ending: Ending
+    width: int, span: int, stride: int, dot: dots.Dot, epilogue: Epilogue
 ) -> Callable[[Depthwise], None]:
     vector_bytes, taps = target.current().vector_bytes, first_taps(span, stride, dot)
     head_bytes, run_bytes = dot.other_vectors * vector_bytes, len(taps) * vector_bytes
@@ -78,7 +78,7 @@ def depthwise(
     @staged
     def end(out: Any, tile: Any, weights: Value, pixels: Value, plane: Value) -> None:
         scales = [load(weights + vector_bytes)] if dot.is_scaled else []
-        finish(ending, out, [[each] for each in tile], pixels, plane, scales)
+        finish(epilogue, out, [[each] for each in tile], pixels, plane, scales)
 
     def run(p: Depthwise) -> None:
         for plane in range(p.planes):

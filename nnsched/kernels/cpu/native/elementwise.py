@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nnsched.kernels.cpu.native.formulas import FORMULAS
-from nnsched.kernels.cpu.native.numbers import Coding, Storage, decode, encode, widened
+from nnsched.kernels.cpu.native.numbers import Storage, decode, encode, widened
+from nnsched.kernels.lowering.coding import Coding
+from nnsched.kernels.lowering.formulas import FORMULAS
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import ELEMENTS, load, load_scalar, store
 from nnsched.kernels.simd.kernel import Kernel

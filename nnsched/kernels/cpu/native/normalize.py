@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nnsched.kernels.cpu.native.numbers import Coding, Storage, read, write
+from nnsched.kernels.cpu.native.numbers import Storage, read, write
+from nnsched.kernels.lowering.coding import Coding
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import load, load_scalar, store
 from nnsched.kernels.simd.functions import decay

@@ -18,15 +18,6 @@ class Storage(NamedTuple):
         return size_of(self.dtype)
 
 
-class Coding(NamedTuple):
-    """A quantised element e stands for `scale * (e - zero)`. Results are kept from `low` to `high` steps."""
-
-    scale: float
-    zero: float
-    low: float
-    high: float
-
-
 def widened(elements: Value, dtype: str) -> Value:
     """The same numbers in at least 32 bits."""
     if size_of(dtype) >= 4:

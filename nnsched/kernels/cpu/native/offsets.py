@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nnsched.kernels.cpu.native import dots
-from nnsched.kernels.cpu.native.ending import PIXEL_BYTES, SOURCE, pixel_offset
+from nnsched.kernels.cpu.native.epilogue import PIXEL_BYTES, SOURCE, pixel_offset
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import int32_at, load, store
 from nnsched.kernels.simd.kernel import Kernel

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nnsched.kernels.cpu.native.numbers import Coding, Storage, read, write
+from nnsched.kernels.cpu.native.numbers import Storage, read, write
+from nnsched.kernels.lowering.coding import Coding
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import float32_at, int32_at, load, store
 from nnsched.kernels.simd.kernel import Kernel

@@ -1,7 +1,7 @@
 """The loop in which threads share the tasks of several runs, without Python.
 
-A table is a list of commands. A command is a range of tasks that may run in any order, and a task is
-a list of kernel calls. A job is one run of a table. No thread waits at the end of a command: the one
+A command buffer is a list of commands. A command is a range of tasks that may run in any order, and a task is
+a list of kernel calls. A job is one run of a command buffer. No thread waits at the end of a command: the one
 that finishes its last task offers the next command's, and the others take whatever is most urgent.
 Likewise the thread that ends a job offers those that were waiting for it.
 """

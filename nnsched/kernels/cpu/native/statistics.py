@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from nnsched.kernels.cpu.native.formulas import maximum, minimum
-from nnsched.kernels.cpu.native.numbers import Coding, Storage, read, write
+from nnsched.kernels.cpu.native.numbers import Storage, read, write
+from nnsched.kernels.lowering.coding import Coding
+from nnsched.kernels.lowering.formulas import maximum, minimum
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import int32_at
 from nnsched.kernels.simd.kernel import Kernel

@@ -7,7 +7,7 @@ lie `term_bytes` apart. The last row or column of a patch feeds only the last ro
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from nnsched.kernels.cpu.native.ending import PIXEL_BYTES, SOURCE, Ending, Output, finish, pixel_offset
+from nnsched.kernels.cpu.native.epilogue import PIXEL_BYTES, SOURCE, Epilogue, Output, finish, pixel_offset
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import load, store
 from nnsched.kernels.simd.kernel import Kernel
@@ -69,13 +69,13 @@ def spread() -> Callable[[Spread], None]:
 
 
 @Kernel
-def collect(ending: Ending) -> Callable[[Collect], None]:
+def collect(epilogue: Epilogue) -> Callable[[Collect], None]:
     @staged
     def step(p: Any, patch: Value, vector: Value) -> None:
         first = _first_term(p.terms, patch, vector)
         terms = [[load(first + (4 * y + x) * p.terms.term_bytes) for x in range(4)] for y in range(4)]
         outputs = _both_ways(lambda a, b, c, d: (a + b + c, b - c - d), terms)
-        finish(ending, p.out, [[each] for each in outputs], p.terms.pixels + patch * _PATCH_BYTES, vector)
+        finish(epilogue, p.out, [[each] for each in outputs], p.terms.pixels + patch * _PATCH_BYTES, vector)
 
     def run(p: Collect) -> None:
         for patch in range(p.terms.patches):

@@ -2,8 +2,9 @@
 
 from nnsched.graph.types import Kind
 from nnsched.kernels.cpu.native.detection import CANDIDATE_BYTES, Detect, detect
-from nnsched.kernels.cpu.places import Places, Rule, Site
+from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.strided import filling
+from nnsched.kernels.lowering.sites import Site
 from nnsched.kernels.simd.kernel import Call
 from nnsched.ops.families.detection import detection_of
 

@@ -7,8 +7,9 @@ from nnsched.kernels.cpu.layers import tiles
 from nnsched.kernels.cpu.layers.matrix import Matrix, Rows
 from nnsched.kernels.cpu.native.dots import FLOATS
 from nnsched.kernels.cpu.native.gru import Unit, gru_unit
-from nnsched.kernels.cpu.places import Places, Rule, Site
+from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.strided import copy_bytes
+from nnsched.kernels.lowering.sites import Site
 
 
 def _accepts(site: Site) -> bool:

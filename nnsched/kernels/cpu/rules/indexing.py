@@ -6,8 +6,10 @@ import numpy as np
 
 from nnsched.core.errors import BadDataError
 from nnsched.kernels.cpu.native.moving import Gather, Update, gather, update
-from nnsched.kernels.cpu.places import Places, Rule, Site
-from nnsched.kernels.cpu.strided import copy_bytes, dense_strides
+from nnsched.kernels.cpu.places import Places, Rule
+from nnsched.kernels.cpu.strided import copy_bytes
+from nnsched.kernels.lowering.coding import dense_strides
+from nnsched.kernels.lowering.sites import Site
 from nnsched.kernels.simd.kernel import Call
 
 

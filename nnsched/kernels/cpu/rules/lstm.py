@@ -11,8 +11,9 @@ from nnsched.kernels.cpu.layers import tiles
 from nnsched.kernels.cpu.layers.matrix import Matrix, Rows
 from nnsched.kernels.cpu.native.dots import FLOATS
 from nnsched.kernels.cpu.native.lstm import Cell, lstm_cell
-from nnsched.kernels.cpu.places import Places, Rule, Site
+from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.strided import View, copy_bytes, copying, filling
+from nnsched.kernels.lowering.sites import Site
 from nnsched.ops.lstm_layer import Lstm, lstm_of
 from nnsched.ops.recurrence import CellActivation
 

@@ -10,8 +10,9 @@ from nnsched.kernels.cpu.assembler import TASK_CYCLES, Assembler
 from nnsched.kernels.cpu.layers import tiles
 from nnsched.kernels.cpu.layers.matrix import Matrix, Rows
 from nnsched.kernels.cpu.native.dots import FLOATS
-from nnsched.kernels.cpu.places import Places, Rule, Site
+from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.strided import View, copying, filling
+from nnsched.kernels.lowering.sites import Site
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.kernel import Call
 from nnsched.memory.preference import round_up

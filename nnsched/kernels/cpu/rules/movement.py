@@ -6,8 +6,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nnsched.graph.types import Array, Extents
-from nnsched.kernels.cpu.places import JOINS, RESHAPES, Places, Rule, Site, all_real, joined_axis
-from nnsched.kernels.cpu.strided import View, copy_bytes, copying, dense_strides, filling, mapping, storage_of
+from nnsched.kernels.cpu.places import Places, Rule
+from nnsched.kernels.cpu.strided import View, copy_bytes, copying, filling, mapping, storage_of
+from nnsched.kernels.lowering.aliasing import JOINS, RESHAPES, joined_axis
+from nnsched.kernels.lowering.coding import dense_strides
+from nnsched.kernels.lowering.sites import Site, all_real
 from nnsched.memory.pages import address_of
 from nnsched.ops.families import blocks, rearranging
 from nnsched.ops.families.joining import needs_requantization

@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from nnsched.kernels.cpu.native.resize import BLEND_BYTES, Resize, resize
-from nnsched.kernels.cpu.places import Places, Rule, Site, all_real
+from nnsched.kernels.cpu.places import Places, Rule
+from nnsched.kernels.lowering.sites import Site, all_real
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.kernel import Call
 from nnsched.ops.families.resize import bilinear_sources, nearest_sources

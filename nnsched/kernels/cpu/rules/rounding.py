@@ -1,7 +1,8 @@
 """Rounding to 8 bits, where no dense layer takes it in."""
 
 from nnsched.kernels.cpu.native.rounding import Extremes, Floats, Round, extremes, round_rows
-from nnsched.kernels.cpu.places import Places, Rule, Site
+from nnsched.kernels.cpu.places import Places, Rule
+from nnsched.kernels.lowering.sites import Site
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.kernel import Call
 

@@ -4,8 +4,9 @@ import math
 
 from nnsched.graph.types import Kind
 from nnsched.kernels.cpu.native.scanning import Scan, running_sum
-from nnsched.kernels.cpu.places import Places, Rule, Site
+from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.strided import filling
+from nnsched.kernels.lowering.sites import Site
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.kernel import Call
 

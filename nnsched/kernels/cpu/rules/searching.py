@@ -4,7 +4,8 @@ import math
 
 from nnsched.graph.types import Kind
 from nnsched.kernels.cpu.native.searching import Search, Top, best_position, top
-from nnsched.kernels.cpu.places import Places, Rule, Site, is_real
+from nnsched.kernels.cpu.places import Places, Rule
+from nnsched.kernels.lowering.sites import Site, is_real
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.kernel import Call
 from nnsched.ops.families.reduction import reduced_axes

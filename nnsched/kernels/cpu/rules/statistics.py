@@ -9,8 +9,11 @@ from nnsched.graph.types import Kind, TensorType
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.native.normalize import Rows, softmax, unit_length
 from nnsched.kernels.cpu.native.statistics import Pool, Reduce, pool, reduce_columns, reduce_rows
-from nnsched.kernels.cpu.places import Places, Rule, Site, all_real
-from nnsched.kernels.cpu.strided import View, coding_of, view_of
+from nnsched.kernels.cpu.places import Places, Rule
+from nnsched.kernels.cpu.strided import View, view_of
+from nnsched.kernels.lowering.coding import coding_of
+from nnsched.kernels.lowering.formulas import POOLS
+from nnsched.kernels.lowering.sites import Site, all_real
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.kernel import Call
 from nnsched.ops.families.normalization import SMALLEST_NORM
@@ -18,7 +21,6 @@ from nnsched.ops.families.pooling import pool_sweeps
 from nnsched.ops.families.reduction import reduced_axes
 from nnsched.ops.numeric import activation_range
 
-POOLS = {"AVERAGE_POOL_2D": "mean", "MAX_POOL_2D": "max", "L2_POOL_2D": "rms"}
 NORMALIZATIONS = ("SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION")
 _REDUCTIONS = {
     "MEAN": "mean",

@@ -7,7 +7,8 @@ import numpy as np
 from nnsched.graph.types import Kind
 from nnsched.kernels.cpu.native.attention import Attend, Mask, attend, block_queries, spare_bytes
 from nnsched.kernels.cpu.native.normalize import Standardize, standardize
-from nnsched.kernels.cpu.places import Places, Rule, Site
+from nnsched.kernels.cpu.places import Places, Rule
+from nnsched.kernels.lowering.sites import Site
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.kernel import Call
 from nnsched.ops.families.transformer import attention_geometry, normalized_rows

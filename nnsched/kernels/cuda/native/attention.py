@@ -5,7 +5,6 @@ from functools import reduce
 from operator import add
 from typing import Any, NamedTuple
 
-from nnsched.kernels.cpu.native.formulas import maximum
 from nnsched.kernels.cuda.native.formulas import library
 from nnsched.kernels.cuda.native.language import (
     Divisor,
@@ -22,6 +21,7 @@ from nnsched.kernels.cuda.native.language import (
     when,
 )
 from nnsched.kernels.cuda.native.tensors import QUAD, Tensor, read, read_one, write
+from nnsched.kernels.lowering.formulas import maximum
 from nnsched.kernels.simd.value import F32, Value, at_least, at_most, multiply_add, select
 
 QUERIES, _LANES = 32, 4

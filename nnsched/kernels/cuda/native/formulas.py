@@ -1,9 +1,9 @@
-"""The CPU's elementwise formulas, with NVIDIA's library in place of its curves and LLVM's intrinsics."""
+"""The shared elementwise formulas, with NVIDIA's library in place of its curves and LLVM's intrinsics."""
 
 import math
 from collections.abc import Callable
 
-from nnsched.kernels.cpu.native import formulas
+from nnsched.kernels.lowering import formulas
 from nnsched.kernels.simd.value import F32, F64, Value, at_least, call, clamp, select
 
 

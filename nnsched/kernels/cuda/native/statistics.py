@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from operator import add, mul
 from typing import Any, NamedTuple
 
-from nnsched.kernels.cpu.native.formulas import maximum, minimum
 from nnsched.kernels.cuda.native.formulas import library
 from nnsched.kernels.cuda.native.language import (
     WARP,
@@ -22,6 +21,7 @@ from nnsched.kernels.cuda.native.language import (
     when,
 )
 from nnsched.kernels.cuda.native.tensors import QUAD, Tensor, elements, encoded, read, read_one, write
+from nnsched.kernels.lowering.formulas import maximum, minimum
 from nnsched.kernels.simd.value import F32, Value, at_least, select
 
 REDUCE_THREADS, ROWS_PER_BLOCK = 256, 4

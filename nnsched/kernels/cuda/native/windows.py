@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from nnsched.kernels.cpu.native.formulas import maximum
-from nnsched.kernels.cuda.native.ending import Ending, Output, finish
+from nnsched.kernels.cuda.native.epilogue import Epilogue, Output, finish
 from nnsched.kernels.cuda.native.formulas import library
 from nnsched.kernels.cuda.native.language import (
     Divisor,
@@ -20,6 +19,7 @@ from nnsched.kernels.cuda.native.language import (
     when,
 )
 from nnsched.kernels.cuda.native.tensors import QUAD, Tensor, decoded, elements, read, write
+from nnsched.kernels.lowering.formulas import maximum
 from nnsched.kernels.simd.records import Address
 from nnsched.kernels.simd.value import F32, I32, Value, at_least, at_most, multiply_add, select
 
@@ -76,7 +76,7 @@ class Depthwise(NamedTuple):
     out: Output
 
 
-def depthwise(p: Any, storage: str, in_quads: bool, taps: tuple[int, int] | None, ending: Ending) -> None:
+def depthwise(p: Any, storage: str, in_quads: bool, taps: tuple[int, int] | None, epilogue: Epilogue) -> None:
     """Known taps are unrolled, so that all their loads are in flight together."""
     image, (pixel, channel) = p.image, _assignment(p.quads)
     source, weights = elements(image.tensor, storage), memory(p.weights, F32)
@@ -103,7 +103,7 @@ def depthwise(p: Any, storage: str, in_quads: bool, taps: tuple[int, int] | None
                 for total, each, factor in zip(sums, stored, factors, strict=True):
                     value = select(inside, decoded(image.tensor, storage, each), 0)
                     total.value = multiply_add(value, factor, total.value)
-        finish(ending, p.out, pixel, channel, p.out.channels - channel, [total.value for total in sums])
+        finish(epilogue, p.out, pixel, channel, p.out.channels - channel, [total.value for total in sums])
 
 
 class Pool(NamedTuple):

@@ -1,13 +1,13 @@
-"""What all kernels with sliding windows and weights share: the image that they read, and their ending."""
+"""What all kernels with sliding windows and weights share: the image that they read, and their epilogue."""
 
 from nnsched.graph.types import TensorType
-from nnsched.kernels.cpu.layers.layer import Layer
-from nnsched.kernels.cpu.strided import coding_of
 from nnsched.kernels.cuda.assembler import Assembler
-from nnsched.kernels.cuda.native.ending import Ending, Output
+from nnsched.kernels.cuda.native.epilogue import Epilogue, Output
 from nnsched.kernels.cuda.native.language import divisor
 from nnsched.kernels.cuda.native.windows import Image, Path
 from nnsched.kernels.cuda.views import ABSENT, storage_of, tensor_of
+from nnsched.kernels.lowering.coding import coding_of
+from nnsched.kernels.lowering.layer import Layer
 from nnsched.kernels.simd.records import Address
 from nnsched.ops.windows import Sweep
 
@@ -27,7 +27,7 @@ def source_of(assembler: Assembler, layer: Layer) -> Image:
     return image._replace(tensor=image.tensor._replace(scale=1.0)) if layer.is_quantized else image
 
 
-def ending_of(assembler: Assembler, layer: Layer, run: int) -> tuple[Ending, Output]:
+def epilogue_of(assembler: Assembler, layer: Layer, run: int) -> tuple[Epilogue, Output]:
     """Quads of channels start afresh after each `run` of them."""
     residual, storage, sums = ABSENT, None, coding_of(layer.sum_type, layer.bounds)
     if layer.residual is not None and layer.residual_type:
@@ -36,4 +36,4 @@ def ending_of(assembler: Assembler, layer: Layer, run: int) -> tuple[Ending, Out
     target = tensor_of(assembler[layer.target], layer.target_type, run, layer.last_bounds)
     steps = sums.low, sums.high, sums.scale, layer.alpha
     output = Output(target, layer.outputs, *steps, residual, layer.residual_channels)
-    return Ending(storage_of(layer.target_type), layer.formula, storage), output
+    return Epilogue(storage_of(layer.target_type), layer.formula, storage), output

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nnsched.graph.types import Array
-from nnsched.kernels.cpu.places import JOINS, RESHAPES, Site, joined_axis
 from nnsched.kernels.cuda.assembler import STATUS, Assembler, Rule
 from nnsched.kernels.cuda.native.elementwise import THREADS, Gather, gather
 from nnsched.kernels.cuda.native.language import divisor
 from nnsched.kernels.cuda.native.tensors import QUAD, Tensor
 from nnsched.kernels.cuda.views import View, bits_of, convert, copy, dense, fill, unless_real, view_of
+from nnsched.kernels.lowering.aliasing import JOINS, RESHAPES, joined_axis
+from nnsched.kernels.lowering.sites import Site
 from nnsched.memory.pages import address_of
 from nnsched.ops.families import blocks, rearranging
 from nnsched.ops.families.joining import needs_requantization

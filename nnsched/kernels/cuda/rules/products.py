@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from nnsched.graph.types import Array, Kind, TensorType
-from nnsched.kernels.cpu.layers.layer import Layer
-from nnsched.kernels.cpu.places import Site
-from nnsched.kernels.cpu.strided import UNBOUNDED
 from nnsched.kernels.cuda.assembler import Assembler, Rule
-from nnsched.kernels.cuda.native.ending import Ending, Output
+from nnsched.kernels.cuda.native.epilogue import Epilogue, Output
+from nnsched.kernels.cuda.native.gemm import PER_WORD, SLICE_WORDS, Gemm, Reading, Tile, gemm
 from nnsched.kernels.cuda.native.language import divisor
-from nnsched.kernels.cuda.native.product import PER_WORD, SLICE_WORDS, Product, Reading, Tile, product
 from nnsched.kernels.cuda.native.tensors import QUAD, Tensor
-from nnsched.kernels.cuda.rules.layers import ending_of, image_of, source_of
+from nnsched.kernels.cuda.rules.layers import epilogue_of, image_of, source_of
 from nnsched.kernels.cuda.views import ABSENT, convert, copy, dense, fill, storage_of, tensor_of, view_of
+from nnsched.kernels.lowering.coding import UNBOUNDED
+from nnsched.kernels.lowering.layer import Layer
+from nnsched.kernels.lowering.sites import Site
 from nnsched.memory.preference import round_up
 from nnsched.ops.families.dense import matmul_geometry
 from nnsched.ops.windows import Sweep
@@ -84,8 +84,8 @@ def emit_layer(assembler: Assembler, layer: Layer) -> None:
         zero = layer.weights.type.zero_point - _shift(layer.weights.type)
     width = math.gcd(shape.group_inputs, 16 if unit == "int8" else QUAD)
     reading = Reading(storage_of(layer.source_type), width if width >= QUAD else 1, layer.is_pointwise)
-    ending, output = ending_of(assembler, layer, columns)
-    record = Product(
+    epilogue, output = epilogue_of(assembler, layer, columns)
+    record = Gemm(
         image=image,
         rows=rows,
         columns=columns,
@@ -104,15 +104,21 @@ def emit_layer(assembler: Assembler, layer: Layer) -> None:
         channel_step=columns,
         out=output,
     )
-    _launch(assembler, record, shape.groups, unit, tile, reading, ending)
+    _launch(assembler, record, shape.groups, unit, tile, reading, epilogue)
 
 
 def _launch(
-    assembler: Assembler, record: Product, parts: int, unit: str, tile: Tile, reading: Reading, ending: Ending
+    assembler: Assembler,
+    record: Gemm,
+    parts: int,
+    unit: str,
+    tile: Tile,
+    reading: Reading,
+    epilogue: Epilogue,
 ) -> None:
     blocks = parts * record.row_tiles.value * record.column_tiles.value
     assembler.launch(
-        product, record, blocks, tile.threads, unit, tile, reading, ending, record.weights_zero != 0
+        gemm, record, blocks, tile.threads, unit, tile, reading, epilogue, record.weights_zero != 0
     )
 
 
@@ -140,7 +146,7 @@ def _matmul(assembler: Assembler, site: Site) -> None:
     convert(assembler, (*batch, columns, depth), packed, y)
     tile, line = tile_for(parts, rows, columns, words, assembler.multiprocessors), Sweep(1, 1, 1, 1, 1, 0)
     target = tensor_of(assembler[site.result], call.output, columns)
-    record = Product(
+    record = Gemm(
         image=image_of(x.address, x.type, depth, line, line),
         rows=rows,
         columns=columns,
@@ -160,7 +166,7 @@ def _matmul(assembler: Assembler, site: Site) -> None:
         out=Output(target, columns, *UNBOUNDED, 1.0, 0.0, ABSENT, 0),
     )
     reading = Reading("float32", 1 if depth % QUAD else QUAD, pointwise=True)
-    _launch(assembler, record, parts, unit, tile, reading, Ending("float32"))
+    _launch(assembler, record, parts, unit, tile, reading, Epilogue("float32"))
 
 
 def _matmul_objection(site: Site) -> str | None:

@@ -4,8 +4,6 @@ import itertools
 import math
 
 from nnsched.graph.types import Kind, TensorType
-from nnsched.kernels.cpu.places import Site
-from nnsched.kernels.cpu.strided import UNBOUNDED
 from nnsched.kernels.cuda.assembler import Assembler, Rule
 from nnsched.kernels.cuda.native.language import WARP, divisor
 from nnsched.kernels.cuda.native.statistics import (
@@ -17,6 +15,8 @@ from nnsched.kernels.cuda.native.statistics import (
     reduction,
 )
 from nnsched.kernels.cuda.views import ABSENT, View, storage_of, tensor_of, unless_real, view_of
+from nnsched.kernels.lowering.coding import UNBOUNDED
+from nnsched.kernels.lowering.sites import Site
 from nnsched.ops.families.normalization import SMALLEST_NORM
 from nnsched.ops.families.reduction import reduced_axes
 

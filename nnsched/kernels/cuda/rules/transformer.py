@@ -2,7 +2,6 @@
 
 import math
 
-from nnsched.kernels.cpu.places import Site
 from nnsched.kernels.cuda.assembler import Assembler, Rule
 from nnsched.kernels.cuda.native.attention import (
     DEPTH_STEP,
@@ -16,6 +15,7 @@ from nnsched.kernels.cuda.native.attention import (
 from nnsched.kernels.cuda.native.language import divisor
 from nnsched.kernels.cuda.rules.statistics import normalize_rows
 from nnsched.kernels.cuda.views import ABSENT, storage_of, tensor_of, view_of
+from nnsched.kernels.lowering.sites import Site
 from nnsched.memory.preference import round_up
 from nnsched.ops.families.transformer import attention_geometry, normalized_rows
 

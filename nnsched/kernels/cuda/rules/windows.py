@@ -5,16 +5,16 @@ import math
 import numpy as np
 
 from nnsched.graph.types import Array
-from nnsched.kernels.cpu.layers.layer import Layer
-from nnsched.kernels.cpu.places import Site
-from nnsched.kernels.cpu.rules.statistics import POOLS
 from nnsched.kernels.cuda.assembler import Assembler, Rule
 from nnsched.kernels.cuda.native.language import divisor
 from nnsched.kernels.cuda.native.tensors import QUAD
 from nnsched.kernels.cuda.native.windows import THREADS, Depthwise, Pool, Resize, depthwise, pool, resize
-from nnsched.kernels.cuda.rules.layers import ending_of, image_of, source_of
+from nnsched.kernels.cuda.rules.layers import epilogue_of, image_of, source_of
 from nnsched.kernels.cuda.rules.statistics import reduce_along
 from nnsched.kernels.cuda.views import storage_of, tensor_of, unless_real, view_of
+from nnsched.kernels.lowering.formulas import POOLS
+from nnsched.kernels.lowering.layer import Layer
+from nnsched.kernels.lowering.sites import Site
 from nnsched.ops.families.pooling import pool_sweeps
 from nnsched.ops.families.resize import bilinear_sources, nearest_sources
 from nnsched.ops.numeric import activation_range
@@ -37,12 +37,12 @@ def _packed(layer: Layer) -> Array:
 def emit_depthwise(assembler: Assembler, layer: Layer) -> None:
     shape, quads = layer.shape, math.ceil(layer.outputs / QUAD)
     pixels, taps = math.prod(shape.output_shape[:3]), (shape.down.taps, shape.across.taps)
-    key, (ending, output) = ("depthwise", layer.packing_key), ending_of(assembler, layer, layer.outputs)
+    key, (epilogue, output) = ("depthwise", layer.packing_key), epilogue_of(assembler, layer, layer.outputs)
     weights = assembler.constant(key, lambda: _packed(layer), *layer.weights.origins)
     geometry = pixels, divisor(quads), divisor(shape.group_outputs)
     record = Depthwise(source_of(assembler, layer), *geometry, weights, output)
     in_quads = shape.group_outputs == 1 and layer.outputs % QUAD == 0
-    variant = storage_of(layer.source_type), in_quads, taps if taps in _UNROLLED else None, ending
+    variant = storage_of(layer.source_type), in_quads, taps if taps in _UNROLLED else None, epilogue
     assembler.launch(depthwise, record, pixels * quads / THREADS, THREADS, *variant)
 
 

@@ -4,10 +4,10 @@ import math
 
 from nnsched.graph.types import Kind
 from nnsched.model.onnx.operator import Converter, Operator
-from nnsched.model.rewriting.attention import attend, can_attend
-from nnsched.model.rewriting.extents import exact_quotient, product
-from nnsched.model.rewriting.movement import reshaped, transposed
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.attention import attend, can_attend
+from nnsched.model.optimize.extents import exact_quotient, product
+from nnsched.model.optimize.movement import reshaped, transposed
+from nnsched.model.optimize.values import Value
 
 
 def _attention(op: Operator) -> Value | None:

@@ -11,8 +11,8 @@ from nnsched.graph.types import Kind, TensorType
 from nnsched.model.onnx.errors import support
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.scope import Scope
-from nnsched.model.rewriting.draft import Draft
-from nnsched.model.rewriting.movement import (
+from nnsched.model.optimize.graph_builder import GraphBuilder
+from nnsched.model.optimize.movement import (
     expanded,
     extent,
     joined,
@@ -22,7 +22,7 @@ from nnsched.model.rewriting.movement import (
     shape,
     sliced,
 )
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.values import Value
 from nnsched.ops.families.control import common_shape
 
 
@@ -37,10 +37,10 @@ def _if(op: Operator) -> list[Value]:
         a.type.with_shape(common_shape(a.type.shape, b.type.shape)) for a, b in zip(*results, strict=True)
     ]
     first, second = (
-        scope.draft.finish(list(map(scope.brought_in, captured)), outputs)
+        scope.builder.finish(list(map(scope.brought_in, captured)), outputs)
         for scope, outputs in zip(scopes, results, strict=True)
     )
-    return op.draft.apply_many(
+    return op.builder.apply_many(
         "IF", [reshaped(condition, (1,)), *captured], types, then_branch=first, else_branch=second
     )
 
@@ -61,11 +61,11 @@ def _looped(
 ) -> list[Value]:
     """The last carried values, and then each round's scanned values, stacked."""
     shapes = [value.type.shape for value in initial]
-    state = [op.draft.constant(0), reshaped(proceed, ()), *initial]
+    state = [op.builder.constant(0), reshaped(proceed, ()), *initial]
     while True:  # Until the body keeps all that is assumed about the shapes that it carries.
         scope = op.scope.nested()
         types = [value.type.with_shape(shape) for value, shape in zip(state, [(), (), *shapes], strict=True)]
-        number, going, *carried = inputs = list(map(scope.draft.input, types))
+        number, going, *carried = inputs = list(map(scope.builder.input, types))
         result = body(scope, number, going, carried)
         kept = [
             common_shape(shape, value.type.shape) for shape, value in zip(shapes, result.carried, strict=True)
@@ -76,18 +76,20 @@ def _looped(
     outputs = [number + 1, reshaped(result.proceed, ()), *result.carried]
     for value in result.scanned:  # Each is piled up flat, beside the shape of the latest.
         state += [
-            op.draft.constant([], value.kind),
-            op.draft.constant([extent or 0 for extent in _known_shape(value)]),
+            op.builder.constant([], value.kind),
+            op.builder.constant([extent or 0 for extent in _known_shape(value)]),
         ]
         types += [value.type.with_shape((None,)), state[-1].type]
-        inputs += map(scope.draft.input, types[-2:])
+        inputs += map(scope.builder.input, types[-2:])
         outputs += [joined([inputs[-2], reshaped_by(value, (-1,))], 0), shape(value)]
-    limit = reshaped(count, ()) if count else op.draft.constant(2**63 - 1)
+    limit = reshaped(count, ()) if count else op.builder.constant(2**63 - 1)
     operands = [*state, limit, *scope.captured]
-    inputs += [scope.draft.input(limit.type), *scope.captured.values()]
-    condition = _condition(Draft(op.draft.allowance), op, [value.type for value in inputs], len(state))
-    rounds, _, *last = op.draft.apply_many(
-        "WHILE", operands, types, condition=condition, body=scope.draft.finish(inputs, outputs)
+    inputs += [scope.builder.input(limit.type), *scope.captured.values()]
+    condition = _condition(
+        GraphBuilder(op.builder.allowance), op, [value.type for value in inputs], len(state)
+    )
+    rounds, _, *last = op.builder.apply_many(
+        "WHILE", operands, types, condition=condition, body=scope.builder.finish(inputs, outputs)
     )
     piles = zip(last[len(initial) :: 2], last[len(initial) + 1 :: 2], result.scanned, strict=True)
     return [*last[: len(initial)], *(_stacked(rounds, *each) for each in piles)]
@@ -97,17 +99,19 @@ def _known_shape(value: Value) -> tuple[int | None, ...]:
     return tuple(dim if isinstance(dim, int) else None for dim in value.dims)
 
 
-def _condition(draft: Draft, op: Operator, types: Sequence[TensorType], limit_at: int) -> Graph:
-    draft.origin = op.draft.origin
-    number, going, *_ = inputs = list(map(draft.input, types))
-    return draft.finish(
+def _condition(builder: GraphBuilder, op: Operator, types: Sequence[TensorType], limit_at: int) -> Graph:
+    builder.origin = op.builder.origin
+    number, going, *_ = inputs = list(map(builder.input, types))
+    return builder.finish(
         inputs, [expanded(number.test("LESS", inputs[limit_at]).apply("LOGICAL_AND", going), 0)]
     )
 
 
 def _stacked(rounds: Value, pile: Value, each: Value, like: Value) -> Value:
     type_ = like.type.with_shape((None, *_known_shape(like)))
-    return pile.draft.apply_many("RESHAPE", [pile], [type_], shape=joined([expanded(rounds, 0), each], 0))[0]
+    return pile.builder.apply_many("RESHAPE", [pile], [type_], shape=joined([expanded(rounds, 0), each], 0))[
+        0
+    ]
 
 
 def _called(scope: Scope, graph: GraphProto, arguments: Sequence[Value]) -> list[Value]:
@@ -124,7 +128,7 @@ def _loop(op: Operator) -> list[Value]:
         proceed, *outputs = _called(scope, op["body"], [number, going, *carried])
         return _Round(proceed, outputs[: len(carried)], outputs[len(carried) :])
 
-    return _looped(op, op.optional(0), given or op.draft.constant(True, Kind.BOOL), initial, body)
+    return _looped(op, op.optional(0), given or op.builder.constant(True, Kind.BOOL), initial, body)
 
 
 def _scan(op: Operator) -> list[Value]:
@@ -149,7 +153,7 @@ def _scan(op: Operator) -> list[Value]:
         outputs = _called(scope, op["body"], [*carried, *slices])
         return _Round(going, outputs[: len(carried)], outputs[len(carried) :])
 
-    results = _looped(op, extent(sequences[0], 0), op.draft.constant(True, Kind.BOOL), initial, body)
+    results = _looped(op, extent(sequences[0], 0), op.builder.constant(True, Kind.BOOL), initial, body)
     stacks = (
         moved_axis(turned(each, setting("scan_output_directions", at)), 0, setting("scan_output_axes", at))
         for at, each in enumerate(results[len(initial) :])

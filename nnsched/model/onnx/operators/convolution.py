@@ -18,9 +18,9 @@ from nnsched.model.onnx.windows import (
     windows_of,
     with_same_padding,
 )
-from nnsched.model.rewriting.extents import product
-from nnsched.model.rewriting.movement import expanded, joined, moved_axis, padded, reshaped, sliced
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.extents import product
+from nnsched.model.optimize.movement import expanded, joined, moved_axis, padded, reshaped, sliced
+from nnsched.model.optimize.values import Value
 from nnsched.ops.windows import Padding
 
 _MAX_PLANES = 1024
@@ -75,7 +75,7 @@ def _with_rows(filter_: Value) -> Value:
         return filter_
     stored = stored_weights(filter_)
     if stored and stored.array is not None and (not stored.type.channels or stored.type.channels.axis < 2):
-        return stored.draft.constant(stored.array[:, :, None], stored.type)
+        return stored.builder.constant(stored.array[:, :, None], stored.type)
     return expanded(as_floats(filter_), 2)
 
 
@@ -89,7 +89,7 @@ def _by_planes(x: Value, filter_: Value, window: Window, planar: Callable[[Value
     ]
     stack = joined([expanded(plane, 3) for plane in planes], 3)
     batch, depth, channels, _, *plane = stack.dims
-    stack.draft.offer_extents(stack)
+    stack.builder.offer_extents(stack)
     images = reshaped(stack, (product((batch, depth)), product((channels, window.taps)), *plane))
     first, second, _, *taps = filter_.type.extents
     result = planar(images, reshaped(filter_, (first, second * window.taps, *taps)))

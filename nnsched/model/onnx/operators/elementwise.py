@@ -11,8 +11,8 @@ from nnsched.model.onnx.errors import support
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.operators.hybrid import dynamically_quantized
 from nnsched.model.onnx.tensors import kind_of
-from nnsched.model.rewriting.movement import cast
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.movement import cast
+from nnsched.model.optimize.values import Value
 
 _SAME_NAME = (
     "Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg PRelu Round "
@@ -41,7 +41,7 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def _plain(kind: str, to: Kind | None = None) -> Converter:
-    return lambda op: op.draft.apply(kind, *op.inputs, to=to)
+    return lambda op: op.builder.apply(kind, *op.inputs, to=to)
 
 
 def _pairwise(kind: str) -> Converter:
@@ -119,7 +119,7 @@ def _bit_shift(op: Operator) -> Value:
 def _cast(op: Operator, kind: Kind) -> Value:
     stored = op.scope.stored(op.node.input[0])
     if stored and stored.data_type in (TensorProto.DOUBLE, TensorProto.BFLOAT16):
-        return op.draft.constant(op.scope.conversion.weights.contents(stored), kind)
+        return op.builder.constant(op.scope.conversion.weights.contents(stored), kind)
     return cast(op.input(), kind)
 
 

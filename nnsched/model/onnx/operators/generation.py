@@ -10,8 +10,8 @@ from nnsched.graph.types import Kind
 from nnsched.model.onnx.errors import support
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.tensors import kind_of
-from nnsched.model.rewriting.movement import cast, expanded, extent, reshaped, shape, sliced
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.movement import cast, expanded, extent, reshaped, shape, sliced
+from nnsched.model.optimize.values import Value
 from nnsched.ops.numeric import normalized_axis
 
 _LITERALS = {
@@ -24,7 +24,7 @@ _LITERALS = {
 
 def positions(count: Value) -> Value:
     """0, 1, 2 and so on."""
-    return count.draft.apply("RANGE", to=Kind.INT64, limit=count)
+    return count.builder.apply("RANGE", to=Kind.INT64, limit=count)
 
 
 def filled(dims: Value, number: Value) -> Value:
@@ -36,7 +36,7 @@ def _constant(op: Operator) -> Sequence[Value | TensorProto]:
         return [op["value"]]
     for name, kind in _LITERALS.items():
         if op[name] is not None:
-            return [op.draft.constant(op[name], kind)]
+            return [op.builder.constant(op[name], kind)]
     op.check_all_read()
     raise BadDataError("it has no value")
 
@@ -44,9 +44,9 @@ def _constant(op: Operator) -> Sequence[Value | TensorProto]:
 def _constant_of_shape(op: Operator) -> Value:
     stored = op["value"]
     if stored is None:
-        return filled(op.input(), op.draft.constant(0, Kind.FLOAT32))
+        return filled(op.input(), op.builder.constant(0, Kind.FLOAT32))
     number = op.scope.conversion.weights.contents(stored).reshape(())
-    return filled(op.input(), op.draft.constant(number, kind_of(stored.data_type)))
+    return filled(op.input(), op.builder.constant(number, kind_of(stored.data_type)))
 
 
 def _shape(op: Operator) -> Value:
@@ -60,7 +60,7 @@ def _range(op: Operator) -> Value:
     if start.items != (0,) or delta.items != (1,) or limit.array is not None or not any(limit.items or ()):
         limit = delta.test("GREATER", 0).select(limit.apply("MAXIMUM", start), limit.apply("MINIMUM", start))
     bounds = {"start": cast(start, kind), "limit": cast(limit, kind), "delta": cast(delta, kind)}
-    return cast(op.draft.apply("RANGE", to=kind, **bounds), start.kind)
+    return cast(op.builder.apply("RANGE", to=kind, **bounds), start.kind)
 
 
 def _diagonals(matrices: Value) -> Value:
@@ -83,15 +83,15 @@ def _one_hot(op: Operator) -> Value:
     axis = normalized_axis(op["axis"], indices.rank + 1)
     steps = expanded(positions(depth), *range(1, indices.rank + 1 - axis))
     indices = indices.test("LESS", 0).select(indices + depth, indices) if op.version >= 11 else indices
-    off, on = (op.input(2).apply("GATHER", op.draft.constant(at)) for at in range(2))
+    off, on = (op.input(2).apply("GATHER", op.builder.constant(at)) for at in range(2))
     return expanded(indices, axis).test("EQUAL", steps).select(on, off)
 
 
 def _random(op: Operator) -> Value:
     support(op["seed"] is None, f"{op.schema.name} with a seed")
     like, normal = op.optional(0), "Normal" in op.schema.name
-    dims = shape(like) if like else op.draft.constant(np.array(op["shape"]))
-    noise = op.draft.apply("RANDOM", to=Kind.FLOAT32, shape=dims, normal=normal)
+    dims = shape(like) if like else op.builder.constant(np.array(op["shape"]))
+    noise = op.builder.apply("RANDOM", to=Kind.FLOAT32, shape=dims, normal=normal)
     noise = noise * op["scale"] + op["mean"] if normal else noise * (op["high"] - op["low"]) + op["low"]
     return cast(noise, like.kind if like and not op["dtype"] else kind_of(op["dtype"]))
 

@@ -8,7 +8,7 @@ from nnsched.model.onnx.operator import Operator, schema_of
 from nnsched.model.onnx.operators.convolution import convolved
 from nnsched.model.onnx.operators.products import product
 from nnsched.model.onnx.quantized import dequantized
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.values import Value
 
 
 def dynamically_quantized(op: Operator) -> Value | None:

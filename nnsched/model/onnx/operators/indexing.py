@@ -7,7 +7,7 @@ import numpy as np
 from nnsched.graph.types import Kind, TensorType
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.operators.generation import filled, positions
-from nnsched.model.rewriting.movement import (
+from nnsched.model.optimize.movement import (
     RESHAPES,
     cast,
     expanded,
@@ -20,7 +20,7 @@ from nnsched.model.rewriting.movement import (
     sliced,
     transposed,
 )
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.values import Value
 from nnsched.ops.families.elements import Combine
 
 _ONLY_MOVING = (*RESHAPES, "STRIDED_SLICE", "TRANSPOSE", "GATHER", "BROADCAST_TO", "TILE")
@@ -76,7 +76,7 @@ def _scattered(op: Operator, kind: str, **attrs: Any) -> Value:
     if name != "mean":
         return data.apply(kind, indices, updates, combine=combine, **attrs)
     wide = Kind.FLOAT32 if data.kind.is_float else Kind.INT64
-    ones = [filled(shape(each), op.draft.constant(1, wide)) for each in (data, updates)]
+    ones = [filled(shape(each), op.builder.constant(1, wide)) for each in (data, updates)]
     sums, counts = (
         start.apply(kind, indices, more, combine=combine, **attrs)
         for start, more in ((cast(data, wide), cast(updates, wide)), ones)
@@ -102,7 +102,7 @@ def _top_k(op: Operator) -> list[Value]:
         return -x if x.kind.is_float else x.apply("BITWISE_XOR", ~np.zeros((), x.kind.dtype))
 
     x, k = reversed_order(moved_axis(op.input(), op["axis"], -1)), op.argument("k") or op.needed("K")
-    values, indices = op.draft.apply_many("TOPK_V2", [x], [x.kind, Kind.INT64], k=k, lower_index_first=True)
+    values, indices = op.builder.apply_many("TOPK_V2", [x], [x.kind, Kind.INT64], k=k, lower_index_first=True)
     return [moved_axis(each, -1, op["axis"]) for each in (reversed_order(values), indices)]
 
 
@@ -115,12 +115,12 @@ def _non_max_suppression(op: Operator) -> Value:
         zip(("max_per_class", "iou_threshold", "score_threshold"), map(op.optional, (2, 3, 4)), strict=True)
     )
     rows = TensorType(Kind.INT64, (None, 3))
-    return op.draft.apply_many("NON_MAX_SUPPRESSION_BY_CLASS", [boxes, op.input(1)], [rows], **limits)[0]
+    return op.builder.apply_many("NON_MAX_SUPPRESSION_BY_CLASS", [boxes, op.input(1)], [rows], **limits)[0]
 
 
 CONVERTERS: dict[str, Converter] = {
     "Gather": _gather,
-    "GatherElements": lambda op: op.draft.apply("GATHER_ELEMENTS", *op.inputs, axis=op["axis"]),
+    "GatherElements": lambda op: op.builder.apply("GATHER_ELEMENTS", *op.inputs, axis=op["axis"]),
     "GatherND": _gather_nd,
     "Scatter": _scatter_elements,
     "ScatterElements": _scatter_elements,

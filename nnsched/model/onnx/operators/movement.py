@@ -5,8 +5,8 @@ import numpy as np
 from nnsched.core.errors import require
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.operators.generation import positions
-from nnsched.model.rewriting import extents
-from nnsched.model.rewriting.movement import (
+from nnsched.model.optimize import extents
+from nnsched.model.optimize.movement import (
     cast,
     expanded,
     extent,
@@ -19,8 +19,8 @@ from nnsched.model.rewriting.movement import (
     try_reshaped,
     with_rank,
 )
-from nnsched.model.rewriting.shapes import listed
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.shapes import listed
+from nnsched.model.optimize.values import Value
 
 END = 2**63 - 1
 
@@ -54,8 +54,8 @@ def _unsqueeze(op: Operator) -> Value:
     if axes.array is not None:
         return expanded(x, *axes.array.ravel().tolist())
     (count,) = op.extents(axes, "list of axes")
-    is_old = by_axis(axes * 0, axes, op.draft.constant(np.broadcast_to(1, x.rank + count)))
-    choices = joined([op.draft.constant([1]), shape(x)], 0)
+    is_old = by_axis(axes * 0, axes, op.builder.constant(np.broadcast_to(1, x.rank + count)))
+    choices = joined([op.builder.constant([1]), shape(x)], 0)
     return reshaped_by(x, choices.apply("GATHER", is_old.apply("CUMSUM") * is_old))
 
 
@@ -71,11 +71,11 @@ def _expand(op: Operator) -> Value:
         dims = extents.broadcast(x.dims, tuple(extents.unknown() if item is None else item for item in items))
         if dims == (1,) * (len(dims) - x.rank) + x.dims:
             return with_rank(x, len(dims))
-        op.draft.offer_extents(x)
-        if all(map(op.draft.can_read, dims)):
-            return x.apply("BROADCAST_TO", shape=op.draft.vector(dims))
+        op.builder.offer_extents(x)
+        if all(map(op.builder.can_read, dims)):
+            return x.apply("BROADCAST_TO", shape=op.builder.vector(dims))
         wanted = shape(x).apply("BROADCAST_ARGS", target)
-        return op.draft.apply_many(
+        return op.builder.apply_many(
             "BROADCAST_TO", [x], [x.type.with_shape(extents.shape_of(dims))], shape=wanted
         )[0]
     return x.apply("BROADCAST_TO", shape=shape(x).apply("BROADCAST_ARGS", target))
@@ -85,13 +85,13 @@ def _slice(op: Operator) -> Value:
     x, starts, ends = op.input(), op.needed("starts"), op.needed("ends")
     (count,) = op.extents(starts, "list of starts")
     require(count <= x.rank, f"it has {count} starts for rank {x.rank}")
-    steps = op.argument("steps") or op.draft.constant([1] * count)
-    axes = op.argument("axes") or op.draft.constant(range(count))
+    steps = op.argument("steps") or op.builder.constant([1] * count)
+    axes = op.argument("axes") or op.builder.constant(range(count))
     if all(each.array is not None for each in (starts, ends, steps, axes)):
         named, *bounds = (op.known(each, "bounds") for each in (axes, starts, ends, steps))
         return sliced(x, {axis: slice(*each) for axis, *each in zip(named, *bounds, strict=True)})
     begin, end, strides = (
-        by_axis(given, axes, op.draft.constant([rest] * x.rank))
+        by_axis(given, axes, op.builder.constant([rest] * x.rank))
         for given, rest in ((starts, 0), (ends, END), (steps, 1))
     )
     return x.apply("STRIDED_SLICE", begin=begin, end=end, strides=strides)
@@ -103,11 +103,11 @@ def _split(op: Operator) -> list[Value]:
     types = [x.type.with_shape(None)] * count
     if not sizes and op["num_outputs"] and not (x.known_dims and extents.exact_quotient(x.dims[axis], count)):
         usual = expanded((extent(x, axis) + (count - 1)) / count, 0)
-        sizes = joined([*[usual] * (count - 1), op.draft.constant([-1])], 0)
+        sizes = joined([*[usual] * (count - 1), op.builder.constant([-1])], 0)
     equal = sizes and sizes.array is not None and sizes.array.shape == (count,) and len(set(sizes.array)) == 1
     if not sizes or (equal and x.known_dims and x.dims[axis] == sum(op.known(sizes, "split"))):
-        return op.draft.apply_many("SPLIT", [x], types, axis=axis, num_splits=count)
-    return op.draft.apply_many("SPLIT_V", [x], types, axis=axis, size_splits=sizes)
+        return op.builder.apply_many("SPLIT", [x], types, axis=axis, num_splits=count)
+    return op.builder.apply_many("SPLIT_V", [x], types, axis=axis, size_splits=sizes)
 
 
 def _is_crd(op: Operator) -> bool:

@@ -7,7 +7,7 @@ from nnsched.graph.types import Kind
 from nnsched.model.onnx.errors import support
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.operators.generation import positions
-from nnsched.model.rewriting.movement import (
+from nnsched.model.optimize.movement import (
     cast,
     expanded,
     extent,
@@ -17,7 +17,7 @@ from nnsched.model.rewriting.movement import (
     shape,
     squeezed,
 )
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.values import Value
 from nnsched.ops.numeric import normalized_axis
 
 

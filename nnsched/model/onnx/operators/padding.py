@@ -4,9 +4,9 @@ from nnsched.core.errors import require
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.operators.generation import positions
 from nnsched.model.onnx.operators.movement import END, by_axis
-from nnsched.model.rewriting.extents import Dim
-from nnsched.model.rewriting.movement import expanded, extent, joined, padded, picked, reshaped_by, sliced
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.extents import Dim
+from nnsched.model.optimize.movement import expanded, extent, joined, padded, picked, reshaped_by, sliced
+from nnsched.model.optimize.values import Value
 from nnsched.ops.families.padding import Mirror
 
 
@@ -17,7 +17,7 @@ def _pad(op: Operator) -> Value:
     require(fits, f"pads must have two amounts for each of {x.rank} axes")
     sides = [picked(reshaped_by(pads, (2, -1 if axes else x.rank)), 0, at) for at in range(2)]
     if axes:
-        sides = [by_axis(side, axes, op.draft.constant([0] * x.rank)) for side in sides]
+        sides = [by_axis(side, axes, op.builder.constant([0] * x.rank)) for side in sides]
     margins = joined([expanded(side.apply("MAXIMUM", 0), 1) for side in sides], 1)
     pairs = None if margins.array is None else margins.array.tolist()
     if mode == "constant":

@@ -15,9 +15,9 @@ from nnsched.model.onnx.windows import (
     window_attrs,
     windows_of,
 )
-from nnsched.model.rewriting.extents import shape_of
-from nnsched.model.rewriting.movement import cast, padded, reshaped_by, shape, transposed
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.extents import shape_of
+from nnsched.model.optimize.movement import cast, padded, reshaped_by, shape, transposed
+from nnsched.model.optimize.values import Value
 from nnsched.ops.families.line_pooling import Alignment, Statistic
 from nnsched.ops.windows import Padding
 
@@ -70,7 +70,7 @@ def _along(
         "alignment": alignment,
         "ceil": bool(op["ceil_mode"]) and scheme == "NOTSET",
     }
-    return op.draft.apply_many("POOL_1D", [x], to, axis=axis, **asdict(window), **options)
+    return op.builder.apply_many("POOL_1D", [x], to, axis=axis, **asdict(window), **options)
 
 
 def _max_pool(op: Operator) -> list[Value]:
@@ -106,7 +106,7 @@ def _roi_align(op: Operator) -> Value:
     image, regions = transposed(op.input(), (0, 2, 3, 1)), op.input(1)
     grid = op.version >= 16 and op.choice("coordinate_transformation_mode", "half_pixel", "output_half_pixel")
     height, width = op["output_height"], op["output_width"]
-    (result,) = op.draft.apply_many(
+    (result,) = op.builder.apply_many(
         "ROI_SAMPLE",
         [image, regions, op.input(2)],
         [image.type.with_shape(shape_of((regions.dims[0], height, width, image.dims[3])))],

@@ -7,9 +7,9 @@ from nnsched.model.onnx.errors import support
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.operators.generation import positions
 from nnsched.model.onnx.quantized import layer_weights, stored_weights
-from nnsched.model.rewriting import extents
-from nnsched.model.rewriting.movement import expanded, extent, moved_axis, reshaped, squeezed, transposed
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize import extents
+from nnsched.model.optimize.movement import expanded, extent, moved_axis, reshaped, squeezed, transposed
+from nnsched.model.optimize.values import Value
 
 _Term = tuple[Value, list[str]]
 """An operand of Einsum, and the label of each axis."""

@@ -8,8 +8,8 @@ from nnsched.model.onnx.operators.convolution import convolved
 from nnsched.model.onnx.operators.products import product
 from nnsched.model.onnx.quantized import aligned, dequantized, eight_bit_type, quantized
 from nnsched.model.onnx.tensors import kind_of
-from nnsched.model.rewriting.movement import cast
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.movement import cast
+from nnsched.model.optimize.values import Value
 
 
 def _rounded(x: Value, scale: Value, zero: Value | None, kind: Kind, axis: int = 1, block: int = 0) -> Value:

@@ -11,8 +11,8 @@ from nnsched.model.onnx.errors import support
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.operators.generation import filled, positions
 from nnsched.model.onnx.quantized import as_floats
-from nnsched.model.rewriting.extents import shape_of
-from nnsched.model.rewriting.movement import (
+from nnsched.model.optimize.extents import shape_of
+from nnsched.model.optimize.movement import (
     cast,
     expanded,
     extent,
@@ -22,7 +22,7 @@ from nnsched.model.rewriting.movement import (
     sliced,
     transposed,
 )
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.values import Value
 from nnsched.ops.recurrence import CellActivation
 
 _SATURATING = 1e30
@@ -79,14 +79,16 @@ def _lstm(op: Operator, layer: _Pass) -> list[Value]:
     inputs, recurrent, biases = ([parts[at] for at in (0, 2, 3, 1)] for parts in stacks)
     peepholes = [layer.peepholes and _parts(layer.peepholes, 3)[at] for at in (0, 2, 1)]
     operands = [x, *inputs, *recurrent, *peepholes, *biases, None, None, *layer.states]
-    return op.draft.apply_many("UNIDIRECTIONAL_SEQUENCE_LSTM", operands, layer.output_types, time_major=True)
+    return op.builder.apply_many(
+        "UNIDIRECTIONAL_SEQUENCE_LSTM", operands, layer.output_types, time_major=True
+    )
 
 
 def _gru(op: Operator, layer: _Pass) -> list[Value]:
     support(layer.activations in ([], ["Sigmoid", "Tanh"]), "GRU with other than the usual activations")
     gates = layer.x.apply("FULLY_CONNECTED", layer.weights, layer.biases[0], keep_dims=True)
     operands = [gates, layer.recurrent, layer.biases[1], *layer.states]
-    return op.draft.apply_many(
+    return op.builder.apply_many(
         "GRU", operands, layer.output_types, reset_after=bool(op["linear_before_reset"])
     )
 
@@ -102,7 +104,7 @@ def _rnn(op: Operator, layer: _Pass) -> list[Value]:
         *layer.states,
     ]
     options = {"activation": _RNN_ACTIVATIONS[name], "time_major": 1}
-    return op.draft.apply_many("UNIDIRECTIONAL_SEQUENCE_RNN", operands, layer.output_types, **options)
+    return op.builder.apply_many("UNIDIRECTIONAL_SEQUENCE_RNN", operands, layer.output_types, **options)
 
 
 def _pass(op: Operator, x: Value, way: int, ways: int, states: int, ended: Value | None) -> _Pass:
@@ -112,7 +114,7 @@ def _pass(op: Operator, x: Value, way: int, ways: int, states: int, ended: Value
     stated, peepholes, initial = op.optional(3), op.optional(7), []
     biases = _parts(picked(stated, 0, way) if stated else x.like(np.zeros(2 * rows)), 2)
     for given in map(op.optional, range(5, 5 + states)):
-        zeros = filled(joined([expanded(extent(x, 1), 0), op.draft.constant([units])], 0), x.like(0))
+        zeros = filled(joined([expanded(extent(x, 1), 0), op.builder.constant([units])], 0), x.like(0))
         initial.append(picked(given, op["layout"] or 0, way) if given else zeros)
     names = [] if op.is_default("activations") else [name.capitalize() for name in op["activations"]]
     own = names[way * len(names) // ways : (way + 1) * len(names) // ways]

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from nnsched.graph.types import Kind
 from nnsched.model.onnx.operator import Converter, Operator
-from nnsched.model.rewriting.movement import cast, expanded, extent
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.movement import cast, expanded, extent
+from nnsched.model.optimize.values import Value
 from nnsched.ops.numeric import normalized_axis
 
 _OF_BOOLEANS = {"REDUCE_MAX": "REDUCE_ANY", "REDUCE_MIN": "REDUCE_ALL"}

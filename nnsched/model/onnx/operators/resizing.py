@@ -6,9 +6,9 @@ from typing import Any
 from nnsched.core.errors import BadDataError, require
 from nnsched.graph.types import Kind
 from nnsched.model.onnx.operator import Converter, Operator
-from nnsched.model.rewriting.extents import shape_of
-from nnsched.model.rewriting.movement import cast, extent, inverse, moved_axis, picked, transposed
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.extents import shape_of
+from nnsched.model.optimize.movement import cast, extent, inverse, moved_axis, picked, transposed
+from nnsched.model.optimize.values import Value
 from nnsched.ops.families.resampling import Filter, Grid
 from nnsched.ops.families.warping import Beyond, Blend
 from nnsched.ops.numeric import normalized_axis
@@ -146,7 +146,7 @@ def _grid_sample(op: Operator) -> Value:
     image, grid = moved_axis(op.input(), 1, -1), op.input(1)
     type_ = image.type.with_shape(shape_of((*grid.dims[:-1], image.dims[-1])))
     return moved_axis(
-        op.draft.apply_many("GRID_SAMPLE", [image, cast(grid, image.kind)], [type_], **modes)[0], -1, 1
+        op.builder.apply_many("GRID_SAMPLE", [image, cast(grid, image.kind)], [type_], **modes)[0], -1, 1
     )
 
 

@@ -4,8 +4,8 @@ from nnsched.core.errors import require
 from nnsched.graph.types import Kind
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.operators.generation import positions
-from nnsched.model.rewriting.movement import cast, expanded, extent, reshaped
-from nnsched.model.rewriting.values import Value
+from nnsched.model.optimize.movement import cast, expanded, extent, reshaped
+from nnsched.model.optimize.values import Value
 from nnsched.ops.numeric import normalized_axis
 
 
@@ -16,7 +16,7 @@ def _count(given: Value) -> Value:
 def _dft(op: Operator) -> Value:
     x, inverse, onesided = op.input(), bool(op["inverse"]), bool(op["onesided"])
     named, given = op.argument("axis"), op.optional(1)
-    axis = _count(named) if named else op.draft.constant(-2)
+    axis = _count(named) if named else op.builder.constant(-2)
     if axis.number is not None:
         held = extent(x, normalized_axis(int(axis.number), x.rank))
     else:
@@ -30,7 +30,7 @@ def _stft(op: Operator) -> Value:
     signal = expanded(signal, 2) if signal.rank == 2 else signal  # As PyTorch writes it.
     require(signal.rank == 3, f"the signal must have rank 3, but is {signal.type}")
     length = _count(given) if given else extent(window, 0) if window else extent(signal, 1)
-    starts = op.draft.apply("RANGE", to=Kind.INT64, limit=extent(signal, 1) - length + 1, delta=step)
+    starts = op.builder.apply("RANGE", to=Kind.INT64, limit=extent(signal, 1) - length + 1, delta=step)
     frames = signal.apply("GATHER", expanded(starts, 1) + positions(length), axis=1)
     frames = frames * expanded(window, 1) if window else frames
     return frames.apply("DFT", axis=2, length=length, onesided=bool(op["onesided"]))

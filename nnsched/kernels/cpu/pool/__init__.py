@@ -1,0 +1,1 @@
+"""The pool of threads that runs the command buffers of all models, most urgent first."""

@@ -1,0 +1,1 @@
+"""What every back end needs on the way from a graph to kernels: decompositions, layers and aliasing."""

@@ -1,0 +1,23 @@
+"""Restates operations that have no kernel of their own in terms of those that do."""
+
+from dataclasses import replace
+
+from nnsched.graph.graph import Graph
+from nnsched.kernels.lowering.decompositions import arithmetic, layouts, movement, products
+from nnsched.kernels.lowering.decompositions.decomposer import Decomposer, Decomposition
+from nnsched.kernels.lowering.decompositions.dilation import with_dilations
+
+DECOMPOSITIONS: dict[str, Decomposition] = {
+    **layouts.DECOMPOSITIONS,
+    **arithmetic.DECOMPOSITIONS,
+    **movement.DECOMPOSITIONS,
+    **products.DECOMPOSITIONS,
+}
+
+
+def decomposed(graph: Graph) -> Graph:
+    """Some of its operations may no longer be needed."""
+    decomposer = Decomposer(graph, DECOMPOSITIONS)
+    for operation in with_dilations(graph):
+        decomposer.keep(operation)
+    return replace(graph, tensors=tuple(decomposer.tensors), operations=tuple(decomposer.operations))

@@ -1,0 +1,186 @@
+"""A layer: weights that slide over an image, with whatever was fused after them."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from nnsched.graph.graph import Operation
+from nnsched.graph.quantization import scales
+from nnsched.graph.types import Array, TensorType
+from nnsched.kernels.lowering.coding import UNBOUNDED
+from nnsched.kernels.lowering.sites import Site, is_real
+from nnsched.ops.families.convolution import Convolution, filter_by_output, geometry
+from nnsched.ops.families.dense import dense_geometry, matmul_geometry
+from nnsched.ops.numeric import activation_range
+from nnsched.ops.registry import kinds_with
+from nnsched.ops.signature import Trait
+from nnsched.ops.windows import Sweep
+
+CONVOLUTIONS = kinds_with(Trait.CONVOLUTION)
+KINDS = (*CONVOLUTIONS, "FULLY_CONNECTED", "BATCH_MATMUL")
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    filter: Array
+    """[output channel, row, column, input channel within the group]"""
+    type: TensorType
+    biases: tuple[Array, ...]
+    origins: tuple[Array, ...]
+    """The model's own arrays, by which the packed form is found again."""
+
+    def centred(self) -> Array:
+        """Without the zero point."""
+        return (
+            self.filter.astype(np.int16) - np.int16(zero) if (zero := self.type.zero_point) else self.filter
+        )
+
+    def bias(self) -> Array:
+        return sum(self.biases, np.zeros(len(self.filter)))
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    shape: Convolution
+    weights: Weights
+    source: int
+    source_type: TensorType
+    sum_type: TensorType
+    """That of the convolution's own output."""
+    bounds: tuple[float, float]
+    target: int
+    target_type: TensorType
+    rounding: Literal["rows", "whole"] | None = None
+    """Whether its source is first rounded to 8 bits, and what the levels then span."""
+    # At most one second step: a formula, or a residual to add.
+    formula: str | None = None
+    alpha: float = 0.0
+    residual: int | None = None
+    residual_type: TensorType | None = None
+    last_bounds: tuple[float, float] = UNBOUNDED
+    operations: tuple[Operation, ...] = ()
+    """The layer's own operation, and then those that were fused into it."""
+
+    @property
+    def inputs(self) -> int:
+        return self.shape.groups * self.shape.group_inputs
+
+    @property
+    def outputs(self) -> int:
+        return self.shape.groups * self.shape.group_outputs
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.sum_type.kind.is_quantized
+
+    @property
+    def sums_bytes(self) -> bool:
+        """Whether it multiplies bytes by bytes, and its sums fit in int32."""
+        if not (self.is_quantized or self.rounding) or self.weights.type.dtype.itemsize > 1:
+            return False
+        largest_sum = 255 * 255 * self.weights.filter[0].size
+        if not self.is_quantized:
+            return bool(largest_sum < 2**31)
+        return (
+            self.source_type.dtype.itemsize == 1 and largest_sum + np.abs(self.weights.bias()).max() < 2**31
+        )
+
+    @property
+    def has_second_step(self) -> bool:
+        return self.formula is not None or self.residual is not None
+
+    @property
+    def residual_channels(self) -> int:
+        return self.residual_type.size // math.prod(self.shape.output_shape[:3]) if self.residual_type else 0
+
+    @property
+    def is_pointwise(self) -> bool:
+        return all(sweep == _line(sweep.source) for sweep in (self.shape.down, self.shape.across))
+
+    def flattened(self) -> "Layer":
+        """A pointwise layer with all its pixels in one column, where they can be cut anywhere."""
+        pixels = math.prod(self.shape.output_shape[:3])
+        return replace(self, shape=replace(self.shape, batch=1, down=_line(pixels), across=_line(1)))
+
+    def multipliers(self) -> Array:
+        """For each channel, from a sum of products of stored values to the sum type's steps."""
+        weights = self.weights.type
+        scale = scales(weights, 1 + (weights.channels.axis if weights.channels else 0)).reshape(-1)
+        if self.is_quantized:
+            scale = scale * self.source_type.scale / self.sum_type.scale
+        return np.broadcast_to(scale if weights.kind.is_quantized else 1.0, self.outputs)
+
+    def scaled_weights(self) -> tuple[Array, Array]:
+        """A float32 filter and bias, whose sums need no multiplier."""
+        filter_, multipliers = self.weights.centred().astype(np.float32, copy=False), self.multipliers()
+        if self.weights.type.kind.is_quantized:
+            filter_ = filter_ * multipliers.astype(np.float32)[:, None, None, None]
+        return filter_, (self.weights.bias() * (multipliers if self.is_quantized else 1)).astype(np.float32)
+
+    @property
+    def packing_key(self) -> tuple[object, ...]:
+        """With the origins, this decides the packed weights."""
+        filter_, types = self.weights.filter, (self.weights.type, self.source_type, self.sum_type)
+        return filter_.shape, filter_.strides, self.shape.groups, *(type_.with_shape(None) for type_ in types)
+
+
+def _line(extent: int) -> Sweep:
+    return Sweep(extent, extent, taps=1, stride=1, dilation=1, before=0)
+
+
+def reach(sweep: Sweep, outputs: int) -> int:
+    """How many inputs, padding included, so many outputs in a row depend on."""
+    return (outputs - 1) * sweep.stride + (sweep.taps - 1) * sweep.dilation + 1
+
+
+def is_layer(site: Site) -> bool:
+    call, kind = site.call, site.operation.kind
+    if (
+        kind not in KINDS
+        or not site.are_constant([1, 2])
+        or not (is_real(call.input()) and is_real(call.output))
+    ):
+        return False
+    if kind == "BATCH_MATMUL":
+        weights, columns_axis = call.input(1), len(call.shape(1)) - 1 - call["adj_y"]
+        by_column = weights.channels is None or weights.channels.axis == columns_axis
+        return by_column and not call["adj_x"] and math.prod(weights.extents[:-2]) == 1
+    return kind == "FULLY_CONNECTED" or all(map(_pads_modestly, (geometry(call).down, geometry(call).across)))
+
+
+def _pads_modestly(sweep: Sweep) -> bool:
+    """Padding takes real memory here."""
+    return (
+        max(reach(sweep, sweep.target), sweep.before + sweep.source, sweep.stride) <= 4 * sweep.source + 128
+    )
+
+
+def layer_of(site: Site) -> Layer:
+    call, stored = site.call, site.constant(1)
+    assert stored is not None
+    if site.operation.kind in CONVOLUTIONS:
+        shape, filter_ = geometry(call), filter_by_output(call, stored)
+    else:
+        dense = site.operation.kind == "FULLY_CONNECTED"
+        product = (dense_geometry if dense else matmul_geometry)(call)
+        shape = Convolution(
+            1, _line(call.output.size // product.columns), _line(1), 1, product.depth, product.columns
+        )
+        filter_ = (stored if dense or call["adj_y"] else stored.mT).reshape(
+            product.columns, 1, 1, product.depth
+        )
+    biases = () if (bias := site.constant(2)) is None else (bias,)
+    weights = Weights(filter_, call.input(1), biases, (stored, *biases))
+    return Layer(
+        shape,
+        weights,
+        site.source(),
+        call.input(),
+        call.output,
+        activation_range(call),
+        site.result,
+        call.output,
+        operations=(site.operation,),
+    )

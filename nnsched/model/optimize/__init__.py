@@ -1,0 +1,1 @@
+"""The one optimiser, for models from any source. `passes.py` says what runs before and after placement."""

@@ -1,0 +1,118 @@
+"""Folds constant arithmetic into weights, and drops operations that change nothing."""
+
+import numpy as np
+
+from nnsched.graph.types import Array
+from nnsched.model.optimize.movement import RESHAPES, reshaped
+from nnsched.model.optimize.shapes import ELEMENTWISE, inferred_dims
+from nnsched.model.optimize.values import Node, Value, constant_operand
+from nnsched.ops.registry import kinds_with
+from nnsched.ops.signature import Trait
+
+_LAYERS = kinds_with(Trait.LAYER) - {"BATCH_MATMUL"}
+"""Those that have a bias."""
+
+
+def ahead_of_reshape(node: Node) -> Value | None:
+    """Does arithmetic before a reshaping that keeps the channels last, which brings it next to its layer."""
+    variables = [value for value in node.operands if value.array is None]
+    reshapes = [each for value in variables if (each := value.made_by(*RESHAPES))]
+    if node.kind not in ELEMENTWISE or not reshapes or len(reshapes) < len(variables):
+        return None
+    before, after = reshapes[0].source.known_dims, variables[0].known_dims
+    if not before or not after or before[-1] != after[-1] or node.types[0].rank != len(after):
+        return None
+    if any(
+        (each.source.known_dims, value.known_dims) != (before, after)
+        for each, value in zip(reshapes, variables, strict=True)
+    ):
+        return None
+    inputs = []
+    for value in node.operands:
+        if value.array is None:
+            inputs.append(reshapes[variables.index(value)].source)
+        elif (
+            set(value.dims[:-1]) - {1} or value.dims[-1:] not in ((), (1,), after[-1:]) or value.type.channels
+        ):
+            return None
+        else:
+            inputs.append(reshaped(value, value.dims[-1:]))
+    result = node.redone(*inputs)
+    return reshapes[0].redone(result, to=result.type)
+
+
+def affine(node: Node) -> Value | None:
+    """Arithmetic with a constant for each channel, of which batch normalisation is two steps."""
+    if node.kind not in ("ADD", "SUB", "MUL", "DIV") or node["activation"] or not node.types[0].kind.is_float:
+        return None
+    operands = constant_operand(node)
+    if not operands or operands[0].uses > 1 or not np.isfinite(operands[1]).all():
+        return None
+    result, constant = operands
+    layer = result.made_by(*_LAYERS, "LAYER_NORMALIZATION")
+    if not layer or constant.ndim > (result.type.rank or 1) or layer["nchw"]:
+        return None
+    weights, bias = layer.operands[1], layer.inputs[2] if len(layer.inputs) > 2 else None
+    if weights.array is None or (bias and bias.array is None):
+        return None
+    last = layer.kind in ("DEPTHWISE_CONV_2D", "LAYER_NORMALIZATION")
+    channels = weights.array.shape if layer.kind == "LAYER_NORMALIZATION" else (weights.array.shape[-last],)
+    amounts = _by_channel(constant, channels)
+    if amounts is None:
+        return None
+    offsets = np.zeros(channels) if bias is None or bias.array is None else bias.array.astype(np.float64)
+    if node.kind in ("ADD", "SUB"):
+        return layer.redone(
+            layer.source, weights, result.like(offsets + (amounts if node.kind == "ADD" else -amounts))
+        )
+    if not weights.kind.is_float or (node.kind == "DIV" and not amounts.all()):
+        return None
+    if not result.builder.allowance.take(weights.array.nbytes):
+        return None
+    factors = amounts if node.kind == "MUL" else 1 / amounts
+    scaled = weights.like(
+        weights.array * (factors if last else factors.reshape(-1, *[1] * (weights.rank - 1)))
+    )
+    assert scaled.array is not None
+    if not np.isfinite(scaled.array).all():
+        return None
+    return layer.redone(layer.source, scaled, bias and result.like(offsets * factors))
+
+
+def _by_channel(constant: Array, channels: tuple[int, ...]) -> Array | None:
+    """Its values along the last axes, if it varies along no other."""
+    shape = (1,) * len(channels) + constant.shape
+    leading, trailing = shape[: -len(channels)], shape[-len(channels) :]
+    if set(leading) - {1} or any(
+        own not in (1, extent) for own, extent in zip(trailing, channels, strict=True)
+    ):
+        return None
+    return np.broadcast_to(constant.reshape(trailing).astype(np.float64), channels)
+
+
+def neutral(node: Node) -> Value | None:
+    """Multiplication by one."""
+    operands = constant_operand(node) if node.kind in ("MUL", "DIV") and not node["activation"] else None
+    if not operands or node.types[0].kind.is_quantized or operands[1].ndim > (operands[0].type.rank or 0):
+        return None
+    return operands[0] if operands[1].size == 1 and operands[1].item() == 1 else None
+
+
+def foregone_selection(node: Node) -> Value | None:
+    """A choice whose condition is a constant that is the same throughout."""
+    condition = node.source.array if node.kind == "SELECT" else None
+    if condition is None or condition.any() != condition.all():
+        return None
+    chosen = node.operands[1 if condition.all() else 2]
+    (dims,) = inferred_dims(node)
+    fits = dims is not None and chosen.known_dims == dims and not chosen.kind.is_quantized
+    return chosen if fits else None
+
+
+def real_weights(node: Node) -> Value | None:
+    """A device may round the input of a hybrid layer, so only one whose input is rounded already stays so."""
+    if node.kind not in _LAYERS or not node.source.kind.is_float or not node.operands[1].kind.is_quantized:
+        return None
+    if node.kind == "FULLY_CONNECTED" and node.source.made_by("ROUND_TO_8_BITS"):
+        return None
+    return node.redone(node.source, node.operands[1].apply("DEQUANTIZE", to=node.source.kind))

@@ -1,0 +1,149 @@
+"""Recognises the activations and normalisations that exporters spell out in arithmetic."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nnsched.model.optimize.values import Node, Value, constant_operand
+
+_MAX_DEPTH = 4
+_TANH_SLOPE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+@dataclass(frozen=True, slots=True)
+class _Product:
+    """A number times whole powers of values, however its multiplications were grouped."""
+
+    factor: float
+    powers: Counter[Value]
+
+    def times(self, other: "_Product") -> "_Product":
+        return _Product(self.factor * other.factor, self.powers + other.powers)
+
+    def equals(self, factor: float, other: "_Product") -> bool:
+        """Within the rounding of constants that were written with five digits."""
+        return self.powers == other.powers and math.isclose(self.factor, factor * other.factor, rel_tol=2e-5)
+
+
+def scalar(value: Value, beside: Value) -> float | None:
+    """The number in a constant that broadcasts to the other value without raising its rank."""
+    return value.number if value.array is not None and value.rank <= (beside.type.rank or 0) else None
+
+
+def scaling(node: Node | None) -> tuple[Value, float] | None:
+    """The value that the node multiplies by a number, and that number."""
+    if not node or node.kind not in ("MUL", "DIV") or node["activation"] or not node.types[0].kind.is_float:
+        return None
+    for value, other in (node.operands, node.operands[::-1])[: 2 if node.kind == "MUL" else 1]:
+        if (number := scalar(other, value)) and math.isfinite(number):
+            return value, number if node.kind == "MUL" else 1 / number
+    return None
+
+
+def _product(value: Value, keeping: Value | None = None, depth: int = _MAX_DEPTH) -> _Product:
+    factors = value.node and value is not keeping and depth and _factors(value.node, keeping, depth - 1)
+    return factors or _Product(1.0, Counter([value]))
+
+
+def _factors(node: Node, keeping: Value | None, depth: int) -> _Product | None:
+    if scaled := scaling(node):
+        return _product(scaled[0], keeping, depth).times(_Product(scaled[1], Counter()))
+    if node.kind == "MUL" and not node["activation"]:
+        first, second = (_product(value, keeping, depth) for value in node.operands)
+        return first.times(second)
+    if node.kind == "SQUARE":
+        base = _product(node.source, keeping, depth)
+        return base.times(base)
+    return None
+
+
+def _shifted(value: Value, amount: float) -> Value | None:
+    """The value to which this amount was added."""
+    node = value.made_by("ADD")
+    for first, second in (node.operands, node.operands[::-1]) if node else ():
+        if scalar(second, first) == amount:
+            return first
+    return None
+
+
+def gated_activation(node: Node) -> Value | None:
+    """GELU and hard swish are each x times a gate of x."""
+    whole = _factors(node, None, _MAX_DEPTH) if node.types[0].kind.is_float else None
+    for gate in whole.powers if whole else ():
+        assert whole
+        rest = _Product(whole.factor, whole.powers - Counter([gate]))
+        for x, factor, kind, attrs in _gates(gate):
+            if rest.equals(factor, _product(x)):
+                return x.apply(kind, **attrs)
+    return None
+
+
+def _gates(gate: Value) -> list[tuple[Value, float, str, dict[str, Any]]]:
+    """Each way in which `factor * x * gate` would be an activation of x."""
+    if (node := gate.made_by("RELU6")) and (x := _shifted(node.source, 3)):
+        return [(x, 1 / 6, "HARD_SWISH", {})]
+    curve = _shifted(gate, 1)
+    node = curve.made_by("ERF", "TANH") if curve else None
+    inner = scaling(node.source.node) if node else None
+    if not node or not inner:
+        return []
+    argument, slope = inner
+    if node.kind == "ERF":
+        return [(argument, 0.5, "GELU", {})] if math.isclose(slope, math.sqrt(0.5), rel_tol=2e-5) else []
+    sum_ = argument.made_by("ADD") if math.isclose(slope, _TANH_SLOPE, rel_tol=2e-5) else None
+    return [
+        (x, 0.5, "GELU", {"approximate": True})
+        for x, cubic in ((sum_.operands, sum_.operands[::-1]) if sum_ else ())
+        if _product(cubic, keeping=x).equals(_TANH_CUBIC, _Product(1.0, Counter({x: 3})))
+    ]
+
+
+def softmax(node: Node) -> Value | None:
+    """`exp(z) / sum(exp(z))` or its logarithm, where z is x less its maximum along one axis."""
+    if node.kind not in ("DIV", "SUB") or node["activation"]:
+        return None
+    first, second = node.operands
+    logarithm = second.made_by("LOG") if node.kind == "SUB" else None
+    sum_ = (logarithm.source if logarithm else second).made_by("REDUCE_SUM")
+    odds = sum_.source.made_by("EXP") if sum_ else None
+    difference = odds.source.made_by("SUB") if odds else None
+    peak = difference.operands[1].made_by("REDUCE_MAX") if difference else None
+    if not (sum_ and odds and difference and peak) or (node.kind == "SUB" and not logarithm):
+        return None
+    along = sum_.attrs == peak.attrs and sum_["keep_dims"] and not sum_.parameters and len(sum_["axes"]) == 1
+    if not along or peak.source is not difference.source or first is not (odds if logarithm else sum_).source:
+        return None
+    return peak.source.apply("LOG_SOFTMAX" if logarithm else "SOFTMAX", axis=sum_["axes"][0])
+
+
+def layer_normalization(node: Node) -> Value | None:
+    """Finds `(x - mean) / sqrt(variance + epsilon)`. Its scale and bias are folded in afterwards."""
+    if node.kind not in ("DIV", "MUL") or node["activation"] or not node.types[0].kind.is_float:
+        return None
+    for centred, spread in (node.operands, node.operands[::-1])[: 2 if node.kind == "MUL" else 1]:
+        difference, root = centred.made_by("SUB"), spread.made_by("SQRT" if node.kind == "DIV" else "RSQRT")
+        shifted = constant_operand(root.source.made_by("ADD")) if root else None
+        if not difference or not shifted or shifted[1].size != 1:
+            continue
+        (x, mean), (variance, epsilon) = difference.operands, shifted
+        first, second = _trailing_mean(mean), _trailing_mean(variance)
+        if not first or not second or first != (x, second[1]) or epsilon.ndim > x.rank:
+            continue
+        extents = [dim for dim in x.dims[-first[1] :] if isinstance(dim, int)]
+        squares = _product(second[0]).equals(1.0, _Product(1.0, Counter({centred: 2})))
+        if squares and len(extents) == first[1] and x.builder.allowance.take(4 * math.prod(extents)):
+            return x.apply("LAYER_NORMALIZATION", np.ones(extents), epsilon=float(epsilon.item()))
+    return None
+
+
+def _trailing_mean(value: Value) -> tuple[Value, int] | None:
+    """What this is the mean of, and over how many of the last axes."""
+    node = value.made_by("MEAN")
+    if not node or node.parameters or not node["keep_dims"] or not node.source.known_dims:
+        return None
+    rank = node.source.rank
+    axes = sorted({axis % rank for axis in node["axes"]})
+    return (node.source, len(axes)) if axes and axes == list(range(rank - len(axes), rank)) else None
