@@ -21,7 +21,7 @@ class Waiter(Protocol):
 
 
 class _Producer:
-    """Our end of a socket pair, with a byte waiting. Closing it with that unread is the other's POLLERR.
+    """Our end of a socket pair, with a byte waiting. If it closes with that unread, the other gets POLLERR.
 
     So a process that dies, or drops a pending fence, signals failure. A pipe or an eventfd could not.
     """

@@ -35,9 +35,10 @@ class Fence:
         self._callbacks: dict[object, Callback] | None = {}
         """Keyed by identity, so that one of thousands is quick to remove. It is None once signalled."""
         self.follows: Sequence[Fence] | None = None
-        """A hint while it is pending: once those have succeeded, the data that this one guards is ready.
+        """A hint while it is pending: other fences, whose success means that its data is ready.
 
-        A device that knows them as its own may start early, but reports nothing before this one signals.
+        If a device made those itself, it may start on the data early. It still reports nothing until
+        this fence has signalled.
         """
 
     @staticmethod
@@ -81,7 +82,7 @@ class Fence:
                 return False
             self._error, self._callbacks, self.follows = error, None, None
         if callbacks:
-            _notify(self, callbacks.values())
+            _notify(self, [*callbacks.values()])
         return True
 
     def orphan(self, error: Error | None) -> None:
@@ -92,17 +93,19 @@ class Fence:
 
     def add_callback(self, callback: Callback) -> None:
         """Calls back on the signalling thread, or now if that has happened. It must not block."""
+        key, spare_key = id(callback), object()  # A call under the lock would let a signal handler in.
         with self._lock:
             if (callbacks := self._callbacks) is not None:
-                callbacks[object() if (key := id(callback)) in callbacks else key] = callback
+                callbacks[spare_key if key in callbacks else key] = callback
                 return
         callback(self)
 
     def remove_callback(self, callback: Callback) -> None:
-        with self._lock:
-            if (callbacks := self._callbacks) and callbacks.pop(id(callback), None) is None:
-                # A method is a new object each time that it is named.
-                callbacks.pop(next((key for key, each in callbacks.items() if each == callback), None), None)
+        if (callbacks := self._callbacks) and callbacks.pop(id(callback), None) is None:
+            # A method is a new object each time that it is named.
+            callbacks.pop(
+                next((key for key, each in callbacks.copy().items() if each == callback), None), None
+            )
 
     def wait_sync(self, timeout: float | None = None) -> None:
         """Blocks until the fence is signalled, and raises its error if it has one."""
@@ -207,7 +210,7 @@ def trace_hints(first: Fence, is_own: Callable[[Fence], bool]) -> list[Any] | No
 _thread = threading.local()
 
 
-def _notify(fence: Fence, callbacks: Iterable[Callback]) -> None:
+def _notify(fence: Fence, callbacks: list[Callback]) -> None:
     """Runs callbacks from a queue, so that a failure down a long chain cannot overflow the stack."""
     if (queue := getattr(_thread, "queue", None)) is not None:
         queue.append((fence, callbacks))
@@ -249,7 +252,7 @@ def _wake(loop: asyncio.AbstractEventLoop, future: "asyncio.Future[None]", fence
     """Waking a loop hands it the GIL, so that is done once for all the fences that signal together."""
     if not (queue := getattr(_thread, "queue", None)):
         _Wakeup(loop, future)(fence)
-    elif isinstance(last := next(iter(queue[-1][1])), _Wakeup) and last.loop is loop:
+    elif isinstance(last := queue[-1][1][0], _Wakeup) and last.loop is loop:
         last.futures.append(future)
     else:
         queue.append((fence, [_Wakeup(loop, future)]))

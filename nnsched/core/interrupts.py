@@ -5,6 +5,7 @@ often SIGTERM or SIGALRM do, the exception appears in whatever code was running.
 """
 
 import _signal  # type: ignore[import-not-found]  # The wrappers in `signal` take as long as a small run.
+import ctypes
 import inspect
 import itertools
 import logging
@@ -30,8 +31,10 @@ exposed = _main
 """The thread that a handler could interrupt just now: the main one, or none during `uninterrupted`."""
 _postponed: list[Callable[[], object]] = []
 _seen: list[Any] = []
-_swaps: list[tuple[int, Any, Any]] = []
-"""For each signal in `_seen` whose handler may raise: its number, the handler, and its replacement."""
+"""The handlers of all signals, as they were when `_swaps` was worked out."""
+_swaps: list[tuple[int, Any, Any, Any]] = []
+"""For each handler that may raise: its signal, itself, its replacement, and room for a `struct sigaction`."""
+_sigaction = ctypes.PyDLL(None).sigaction
 
 
 def uninterrupted(action: Callable[[*Ts], T], *arguments: *Ts) -> T:
@@ -41,24 +44,26 @@ def uninterrupted(action: Callable[[*Ts], T], *arguments: *Ts) -> T:
         return action(*arguments)
     swaps = _current_swaps()
     try:
-        for number, _, replacement in swaps:
+        for number, _, replacement, setting in swaps:
+            _sigaction(number, None, setting)  # Python would drop SA_RESTART, and faulthandler's own handler.
             _signal.signal(number, replacement)
         exposed = None
         return action(*arguments)
     finally:
         exposed = _main
-        for number, handler, replacement in swaps:
+        for number, handler, replacement, setting in swaps:
             if _signal.getsignal(number) is replacement:
                 _signal.signal(number, handler)
+                _sigaction(number, setting, None)
         if _postponed:
             _catch_up()
 
 
-def _current_swaps() -> list[tuple[int, Any, Any]]:
+def _current_swaps() -> list[tuple[int, Any, Any, Any]]:
     global _seen, _swaps
     if (handlers := list(map(_signal.getsignal, _SIGNALS))) != _seen:
         swaps = [
-            (number, handler, partial(_postpone, handler))
+            (number, handler, partial(_postpone, handler), ctypes.create_string_buffer(256))
             for number, handler in zip(_SIGNALS, map(_unwrapped, handlers), strict=True)
             if callable(handler) and getattr(handler, "__module__", "") != "asyncio.unix_events"
         ]  # An event loop's own handler does nothing, since the loop hears of signals through a socket.
@@ -71,7 +76,7 @@ def _unwrapped(handler: Any) -> Any:
 
 
 def _postpone(handler: Any, number: int, frame: FrameType | None) -> None:
-    """Outside `uninterrupted` it acts as the handler, since another signal may have left it installed."""
+    """It stays installed if one handler raises before another is restored, and then acts as that one."""
     if exposed is None:
         _postponed.append(partial(handler, number, frame))
     else:
@@ -88,15 +93,24 @@ def _catch_up() -> None:
 
 def is_interruption(failure: BaseException) -> bool:
     """Whether it is an exit or came from a signal handler, and so is no fault of the code that it ended."""
+    codes = {_code_of(_signal.getsignal(number)) for number in _SIGNALS}
 
     def is_handlers(frame: FrameType) -> bool:
-        """A handler is known by its arguments, which are a signal's number and a frame."""
+        """One that has uninstalled itself is still known by its arguments, a signal's number and a frame."""
         names, rest, _, values = inspect.getargvalues(frame)
-        given = [*map(values.get, names), *values.get(rest or "", ())]
-        return any(isinstance(a, int) and isinstance(b, FrameType) for a, b in itertools.pairwise(given))
+        pairs = itertools.pairwise([*map(values.get, names), *values.get(rest or "", ())])
+        return frame.f_code in codes or any(isinstance(a, int) and isinstance(b, FrameType) for a, b in pairs)
 
     frames = (frame for frame, _ in traceback.walk_tb(failure.__traceback__))
     return not isinstance(failure, Exception) or any(map(is_handlers, frames))
+
+
+def _code_of(handler: Any) -> object:
+    while isinstance(handler, partial):
+        handler = handler.func
+    return getattr(handler, "__code__", None) or getattr(
+        type(handler).__dict__.get("__call__"), "__code__", None
+    )
 
 
 def absorb(failure: BaseException) -> Error:

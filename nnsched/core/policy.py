@@ -9,7 +9,7 @@ from nnsched.core.errors import BadDataError
 DEFAULT_LOOP_TIMEOUT = 2.0
 MAX_LOOP_TIMEOUT = 15.0
 _REAL = (float, int, numbers.Real)
-"""The last covers the others, but is slow to test."""
+"""`numbers.Real` alone would do, but `isinstance` finds the other two much sooner."""
 
 
 class Priority(IntEnum):

@@ -43,7 +43,7 @@ class Watchlist:
         self.given_up.discard(work)
 
     def longest_stall(self, now: float) -> float:
-        """Work that is not known to have begun counts only the time in which nothing else was finished."""
+        """The longest that any work has run, or has been ready while the device finished nothing."""
         earliest = now
         for work in self._pending:
             if work.ready is None and all(fence.done() for fence in work.waits):

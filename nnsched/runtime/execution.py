@@ -49,6 +49,7 @@ class Execution:
         for output in self.outputs:
             if (slot := output.slot).buffer and slot.array is not None:
                 output.slot = Slot(slot.array, slot.padding)  # The caller may now change the array.
+        self._run.outputs = [output.slot for output in self.outputs]
         return self._run.result(self.outputs.names, self._fallbacks)
 
     def __repr__(self) -> str:

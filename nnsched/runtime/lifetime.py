@@ -115,13 +115,11 @@ class Lifetime:
         return launchers
 
     def _wind_down(self, launchers: Sequence[Launcher], hasty: bool) -> None:
-        """Waits for the runs, frees the nets and ends the threads. Only the first call has anything to do."""
+        """Waits until the nets are freed, and ends the threads. Only the first call has anything to do."""
         if not self._closing.acquire(blocking=False):
             return
         try:
             for launcher in launchers:
-                launcher.admission.drained.wait_sync()
-                launcher.free()
                 launcher.freed.wait_sync()
             self._monitor.close()
             self.services.background.join(_HASTY_PATIENCE if hasty else _PATIENCE)

@@ -1,6 +1,5 @@
 """A compiled model, and the ways to run it: plainly, in a burst, or with bound arguments."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,14 +14,15 @@ from nnsched.core.errors import (
     concerning,
     require,
 )
+from nnsched.core.fence import Fence
 from nnsched.core.interrupts import is_interruption
 from nnsched.core.waiting import checkpoint, outlast
 from nnsched.runtime.engine.launcher import Launcher
-from nnsched.runtime.engine.run import ENDED, Run
+from nnsched.runtime.engine.run import Run
 from nnsched.runtime.execution import Execution
 from nnsched.runtime.io.arguments import Arguments
 from nnsched.runtime.io.buffers import Buffers, allocate, pre_import
-from nnsched.runtime.io.state import BurstState
+from nnsched.runtime.io.state import BurstState, Claim
 from nnsched.runtime.io.tensors import Result
 from nnsched.runtime.options import RunOptions, config_of
 
@@ -112,9 +112,11 @@ class Net:
                 await outlast(run.fence, interruption)
             raise
         finally:
-            # This makes no call, so that no signal handler can cut it short.
-            if run.burst is not None and run.burst.claimant is run:
-                run.burst.claimant = None
+            # Python runs signal handlers only at calls and loops, so these lines have neither.
+            if (claim := run.burst) is not None and claim.holder is run:
+                claim.holder = None
+            if (claim := run.binding) is not None and claim.holder is run:
+                claim.holder = None
         return run.result(self.outputs.names, self.plan.fallbacks)
 
     def _run_sync(
@@ -137,8 +139,10 @@ class Net:
                     run.fence.wait_sync()
             raise
         finally:
-            if run.burst is not None and run.burst.claimant is run:
-                run.burst.claimant = None
+            if (claim := run.burst) is not None and claim.holder is run:
+                claim.holder = None
+            if (claim := run.binding) is not None and claim.holder is run:
+                claim.holder = None
         return run.result(self.outputs.names, self.plan.fallbacks)
 
     def _start(
@@ -147,10 +151,15 @@ class Net:
         run = Run(self._launcher.admission, self._owner)
         try:
             self._launch(run, inputs, options, None, binding, started=True)
+            if binding is not None:
+                binding._started = run.fence
             return Execution(run, self.outputs, self.plan)
         except BaseException:
             _give_up(run, "the call that started it was interrupted")
             raise
+        finally:
+            if (claim := run.binding) is not None and claim.holder is run:
+                claim.holder = None
 
     def _launch(
         self,
@@ -168,8 +177,8 @@ class Net:
             if binding is not None:
                 arguments = binding._claim(run, burst)
             elif burst is not None:
-                run.burst = burst._state
-                arguments = self._ports.check(inputs, run.config.out, *burst._state.claim(run))
+                state = burst._claim(run)
+                arguments = self._ports.check(inputs, run.config.out, state.variables, state.inputs)
             else:
                 arguments = self._ports.check(inputs, run.config.out)
             self._launcher.launch(run, arguments, started)
@@ -199,7 +208,8 @@ class Burst:
     """
 
     def __init__(self, net: Net, state: BurstState) -> None:
-        self._net, self._state = net, state
+        self._net = net
+        self._state: BurstState | None = state
 
     async def run(self, *inputs: object, **options: Unpack[RunOptions]) -> Result:
         """As `Net.run`."""
@@ -209,15 +219,23 @@ class Burst:
         """As `run`, but it blocks."""
         return self._net._run_sync(inputs, options, self)
 
+    def _claim(self, run: Run) -> BurstState:
+        if (state := self._state) is None:
+            raise BadStateError("this burst is closed")
+        run.burst = state.claim
+        state.claim.take(run)
+        return state
+
     def _commit(self, run: Run) -> None:
         try:
-            self._state.commit(run.arrays())
+            if (state := self._state) is not None:
+                state.commit(run.arrays())
         except Error as error:
             raise error.within(self._net.name) from None
 
     def close(self) -> None:
         """Drops the state, and refuses further runs."""
-        self._state.close()
+        self._state = None
 
     def __enter__(self) -> Self:
         return self
@@ -232,17 +250,13 @@ class Burst:
         self.close()
 
 
-class _Token:
-    """Stands for a binding in the requests that devices get."""
-
-
 class Binding:
     """Made by `Net.bind`. Each launch reads what the inputs hold then, and only one may be unfinished."""
 
     def __init__(self, net: Net, arguments: Arguments) -> None:
-        self._net, self._arguments, self._token = net, arguments, _Token()
-        self._lock = threading.Lock()
-        self._latest: Run | None = None
+        self._net, self._arguments = net, arguments
+        self._own_claim = Claim("this binding is busy; wait for its run, or bind other buffers")
+        self._started: Fence | None = None
 
     async def run(self, *, burst: Burst | None = None, **options: Unpack[RunOptions]) -> Result:
         """As `Net.run`, or with a burst of the same net as `Burst.run`."""
@@ -259,14 +273,13 @@ class Binding:
     def _claim(self, run: Run, burst: Burst | None) -> Arguments:
         if run.config.out is not None:
             raise BadDataError("a binding has its outputs already; give out= to bind()")
-        with self._lock:
-            if self._latest is not None and self._latest.state is not ENDED:
-                raise BadStateError("this binding is busy; wait for its run, or bind other buffers")
-            self._latest, run.binding, arguments = run, self._token, self._arguments
+        run.binding, arguments = self._own_claim, self._arguments
+        self._own_claim.take(run)
+        if self._started is not None and not self._started.done():
+            raise BadStateError(self._own_claim.refusal)
         if burst is None:
             return arguments
         require(getattr(burst, "_net", None) is self._net, "burst must be one that this net's burst() made")
-        run.burst = burst._state
-        if not (variables := burst._state.claim(run)[0]):
+        if not (variables := burst._claim(run).variables):
             return arguments
         return replace(arguments, inputs=[*arguments.inputs[: -len(variables)], *variables], layout=None)

@@ -1,11 +1,13 @@
 """Programs for test_process.py, each of which needs a process to itself."""
 
 import asyncio
+import faulthandler
 import itertools
 import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 from unittest import mock
@@ -63,6 +65,7 @@ RAISED = {signal.SIGINT: KeyboardInterrupt, signal.SIGTERM: SystemExit, signal.S
 
 
 def raise_for(number, _frame):
+    del _frame  # The handler must be known by more than its arguments.
     raise RAISED[number]
 
 
@@ -138,6 +141,29 @@ def interrupted_device():
         assert net.run_sync(X)[0].tolist() == [2, 3, 4]
         assert runtime.statistics().devices["fake"].state == "well"
         net.close()
+
+
+def other_settings_of_a_signal():
+    """faulthandler's handler is in C, and lies over Python's."""
+    with tempfile.TemporaryFile() as dump, Runtime([FakeDevice()]) as runtime:
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        faulthandler.register(signal.SIGUSR1, dump, chain=True)
+        runtime.compile_sync(plus_one()).run_sync(X)
+        signal.raise_signal(signal.SIGUSR1)
+        assert dump.tell()
+
+
+def interrupted_close():
+    (device := FakeDevice()).go.clear()
+    net = (runtime := Runtime([device])).compile_sync(plus_one())
+    net.start(X)
+    device.entered.wait_sync()
+    interrupt_soon()
+    with pytest.raises(KeyboardInterrupt):
+        runtime.close()
+    device.go.set()
+    net.close()
+    assert device.steps[0].closed
 
 
 def interrupted_compile():

@@ -1,9 +1,11 @@
 import asyncio
+import gc
+import weakref
 
 import pytest
 
 from nnsched import BadDataError, BadStateError, Error, Fence, Model, ModelBuilder
-from tests.fakes import floats
+from tests.fakes import floats, plus_one
 
 
 def accumulator(shape=(1,)):
@@ -71,3 +73,12 @@ async def test_a_carried_input_of_unknown_size_must_be_given_at_first(runtime):
 async def test_a_bad_carry_is_refused_at_once(runtime, carry):
     with pytest.raises(BadDataError):
         (await runtime.compile(accumulator((2,)))).burst(carry=carry)
+
+
+async def test_closing_a_burst_drops_the_token_by_which_devices_know_it(runtime, device):
+    burst = (await runtime.compile(plus_one())).burst()
+    await burst.run(floats(1, 2, 3))
+    await runtime.aclose()
+    token = weakref.ref(device.executed[0].burst)
+    device.executed.clear(), device.submitted.clear(), burst.close(), gc.collect()
+    assert token() is None

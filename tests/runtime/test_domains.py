@@ -13,6 +13,7 @@ from nnsched import (
     CancelledError,
     Error,
     Fence,
+    InsufficientSizeError,
     Memory,
     ModelBuilder,
     Region,
@@ -345,3 +346,10 @@ async def test_a_temporary_that_dies_with_its_device_fails_one_run_only(compile_
         await net.run(X)
     result = await net.run(X)
     assert (result[0].tolist(), bool(result.fallbacks)) == ([4, 6, 8], True)
+
+
+async def test_a_short_output_beside_one_on_a_device_tells_both_shapes(open_runtime):
+    net = await open_runtime(KeepingDevice()).compile(model_of(lambda b, x: (b.neg(x), b.abs(x))))
+    with pytest.raises(InsufficientSizeError) as caught:
+        await net.run(floats(1, 2, 3), out=[Memory(net.outputs[0]), Region(bytearray(8))])
+    assert (caught.value.shapes, caught.value.sufficient) == (((3,), (3,)), (True, False))

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from nnsched import Error, Fence, ResultCode
+from nnsched import BadStateError, Error, Fence, ResultCode
 from tests.fakes import PATIENCE, FakeDevice, floats, plus_one, settle
 from tests.runtime.clock import skip
 
@@ -118,3 +118,10 @@ async def test_closing_from_inside_it_as_a_signal_handler_might(open_runtime, np
     assert net.run_sync(X)[0].tolist() == [2, 3, 4]
     await net.aclose()
     assert npu.steps[0].closed
+
+
+async def test_a_binding_is_busy_until_its_caller_has_the_result(open_runtime, npu):
+    binding = (await open_runtime(npu).compile(plus_one())).bind(X, out=X.copy())
+    first, second = await asyncio.gather(binding.run(), binding.run(), return_exceptions=True)
+    assert first[0].tolist() == [2, 3, 4]
+    assert isinstance(second, BadStateError)

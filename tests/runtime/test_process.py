@@ -13,6 +13,8 @@ import pytest
         "interrupted_runs",
         "interrupts_at_any_moment",
         "interrupted_device",
+        "other_settings_of_a_signal",
+        "interrupted_close",
         "interrupted_compile",
         "exit_with_work_in_flight",
         "forks",

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from nnsched import BadDataError, BadStateError, DeadlineError, Error, Fence, Priority, ResultCode, Runtime
+from nnsched.runtime.engine.run import Run
 from tests.fakes import PATIENCE, FakeDevice, floats, model_of, names, plus_one, settle
 
 X = floats(1, 2, 3)
@@ -148,3 +149,14 @@ async def test_later_compilations_place_by_what_calibration_found(open_runtime, 
     before = await runtime.compile(model)
     await runtime.calibrate()
     assert (names(before.plan), names((await runtime.compile(model)).plan)) == (["npu"], ["cpu"])
+
+
+async def test_a_run_may_end_before_it_hears_that_it_has_a_place(open_runtime, device, monkeypatch):
+    """Another thread has signalled its turn, and has yet to call back."""
+    net = await open_runtime(device, queue_limit=1).compile(plus_one())
+    monkeypatch.setattr(Run, "_proceed", lambda *_: None)
+    net.start(X, after=[ready := Fence()])
+    waiting = asyncio.create_task(net.run(X, timeout=PATIENCE / 4))
+    await settle()
+    ready.signal()
+    assert (await waiting)[0].tolist() == [2, 3, 4]

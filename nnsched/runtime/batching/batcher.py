@@ -66,7 +66,11 @@ class _Lane:
 
 
 class Batcher:
-    """Lets one more batch go than the plan has steps, which keeps the devices busy. Later runs wait."""
+    """Queues the runs of one net, and merges those that have to wait.
+
+    Each priority may have one more batch on the devices than the plan has steps, which keeps them all
+    busy. A batch's shape is warm once the devices have run it, and the usual sizes are warmed in advance.
+    """
 
     def __init__(self, launcher: Launcher, limit: int) -> None:
         self._launcher, self._limit = launcher, limit

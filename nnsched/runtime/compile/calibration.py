@@ -21,10 +21,10 @@ from nnsched.runtime.compile.preparation import prepare
 from nnsched.runtime.compile.probes import idle_probe, work_probes
 
 _ROUNDS = 8
-"""Probes take turns, so that a busy moment spoils no probe's every run."""
+"""Probes take turns, so that each has some runs outside any busy moment."""
 _TURN_SECONDS = 0.003
 _FEWEST_RUNS = 2
-"""Each turn has at least so many, since the first finds the caches cold and the threads asleep."""
+"""A turn needs a second run, since the first finds the caches cold and the threads asleep."""
 _PATIENCE_SECONDS = 30.0
 _STIFFNESS = 0.05
 """How firmly a class of work keeps its nominal proportion to the others, where the probes say little."""
@@ -138,7 +138,7 @@ def _ones(type_: TensorType) -> Array:
 def fit_rates(
     amounts: Sequence[Amounts], fixed: Sequence[float], seconds: Sequence[float], prior: Rates
 ) -> Rates:
-    """The rates at which each probe's amounts, and its fixed seconds, come nearest to its measured ones.
+    """The rates that best predict each probe's measured seconds from its work and its fixed seconds.
 
     Each rate is the prior times a factor common to all and one of its own. Gauss-Newton steps on their
     logarithms minimise the relative error, and keep every rate positive.

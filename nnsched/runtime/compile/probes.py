@@ -16,7 +16,7 @@ _ZERO_POINTS = {Kind.QINT8: 0, Kind.QUINT8: 120}
 
 
 def idle_probe(side: int) -> Graph:
-    """It takes an image of this size, and looks at one pixel."""
+    """A graph that reads one pixel of an image, so that it times only the launch and the transfer."""
     return _chain((1, side, side, 4), [lambda b, x: b.max_pool_2d(x, filter=1, stride=side, padding="valid")])
 
 

@@ -55,7 +55,7 @@ class Launcher:
         self._preferences = [main.boundaries[index].preference for index in main.graph.inputs]
         self._only_step, self._sources = executor.only_step, sources_of(main)
         self._stopped_by: Error | None = None
-        self._freeing, self.freed = threading.Lock(), Fence()
+        self.freed = Fence()
         self.admission.drained.add_callback(self._free_in_background)
 
     def launch(self, run: Run, arguments: Arguments, started: bool) -> None:
@@ -185,21 +185,20 @@ class Launcher:
 
     def _free_in_background(self, _: Fence) -> None:
         """A device may block while it closes a step, and this thread may be an event loop's."""
-        if self._stopped_by is None:  # Otherwise the runtime is closing, and calls `free` itself.
-            self.services.background.spawn(self.free)
+        try:
+            self.services.background.spawn(self._free)
+        except RuntimeError:  # No thread can be started, as when the interpreter is exiting.
+            self._free()
 
-    def free(self) -> None:
-        """Closes the steps, and blocks meanwhile. Only the first call has anything to do."""
-        if self._freeing.acquire(blocking=False):
-            try:
-                self._only_step = None
-                self.executor.close()
-            finally:
-                self.freed.signal()
+    def _free(self) -> None:
+        try:
+            self._only_step = None
+            self.executor.close()
+        finally:
+            self.freed.signal()
 
     def orphan(self, error: Error) -> None:
         """Fails every run in the child of a fork, where no thread is left to run or free anything."""
-        self._freeing.acquire(blocking=False)
         self.freed.orphan(None)
         self.admission.orphan(error)
         for run in self.admission.members():

@@ -18,7 +18,7 @@ from nnsched.runtime.io.buffers import reserve
 
 
 class Residency:
-    """Knows who writes and reads each tensor of a partition. None is the runtime, which works on the host."""
+    """Knows which device writes each tensor of a partition, and which read it. `None` means the host."""
 
     def __init__(self, partition: Partition, fallback: FallbackDevices) -> None:
         self._graph, self._monitor = partition.graph, fallback.monitor

@@ -21,7 +21,7 @@ from nnsched.plan.layout import Layout
 from nnsched.plan.partition import Fallback, Partition
 from nnsched.runtime.engine.admission import Admission
 from nnsched.runtime.io.outputs import Delivery, arrays_of
-from nnsched.runtime.io.state import BurstState
+from nnsched.runtime.io.state import Claim
 from nnsched.runtime.io.tensors import Result
 from nnsched.runtime.telemetry.records import RunRecord, stamp, timing_of
 from nnsched.runtime.telemetry.trace import Trace
@@ -126,13 +126,13 @@ class Run:
     state = NEW
     config = RunConfig()
     error: Error | None = None
-    """Why it is stopping or has failed. Reading this, unlike its fence's, does not count as seeing it."""
+    """Why it is stopping or has failed. Reading its fence's error instead would dismiss its `Notice`."""
     fallbacks: tuple[Fallback, ...] = ()
     inline_failure: Error | None = None
     """How its device failed to compute it inline, until the step has acted on that."""
-    burst: BurstState | None = None
-    binding: object = None
-    """A device knows the runs of one burst, or of one binding, by these two."""
+    burst: Claim | None = None
+    """The claim of its burst, by which a device also knows that burst's runs."""
+    binding: Claim | None = None
     delivery: Delivery | None = None
     outputs: Sequence[Slot] = ()
     layout: Layout | None = None
@@ -193,7 +193,9 @@ class Run:
 
     def finish(self) -> None:
         with self._lock:
-            if self.state is not RUNNING:
+            if (
+                self.state is not RUNNING and self.state is not WAITING
+            ):  # A quick run can overtake `_proceed`.
                 return
             self.state = ENDED
         self._report()

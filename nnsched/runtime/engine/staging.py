@@ -35,7 +35,7 @@ class Staging:
             ours.array, ours.padding = np.ndarray(like.shape, like.dtype, pool), len(pool) - like.nbytes
 
     def copy_in(self, run: Run, waits: Sequence[Fence]) -> Sequence[Fence]:
-        """Returns what the device must wait for instead. Inputs count only once `waits` have signalled."""
+        """Returns what the device must wait for instead. Inputs are read once `waits` have signalled."""
 
         def copy() -> None:
             for theirs, ours in self._in:

@@ -62,7 +62,7 @@ class StepRunner:
         self.recovery = StepRecovery(handle, others, prepare_again, compile_elsewhere)
 
     def run_inline(self, run: Run, inputs: Sequence[Any]) -> list[Array] | None:
-        """The results, or None if the run must be submitted. Its attempt then takes up any failure."""
+        """The results, or None if the run must be submitted. A failure is left for `StepAttempt`."""
         recovery = self.recovery
         if recovery.is_in_doubt():
             return None
@@ -78,7 +78,7 @@ class StepRunner:
 
 
 class StepAttempt:
-    """One step of one run. `done` fails only for good, so later steps may wait on it through a fallback.
+    """One step of one run. `done` stays pending through a fallback, so later steps can wait on it.
 
     When all is well, `launch` calls `_submit`, and the device's fence calls `_returned`.
     """
@@ -144,10 +144,10 @@ class StepAttempt:
             padding = self._runner.step.preference.padding
             self._staging = staging = Staging(self._runner.pools, padding, inputs, outputs)
             inputs, outputs = staging.inputs, staging.outputs
-            wait_for, stop = staging.copy_in(run, wait_for), Fence()  # A hang stops it, but not the run.
+            wait_for, stop = staging.copy_in(run, wait_for), Fence()  # A hang stops only the request.
         if not handle.takes_padding:
             inputs, outputs = list(map(Unpadded, inputs)), list(map(Unpadded, outputs))
-        if not handle.enter():  # Another thread has just put a new one in its place.
+        if not handle.enter():  # The step died, and another thread has just prepared it again.
             self.launch()
             return
         request = Request(inputs, outputs, stop, loop_timeout=run.config.loop_timeout)

@@ -64,7 +64,7 @@ class DeviceHealth:
         return None
 
     def objection(self, step: Backoff) -> Error | None:
-        """Why a run of the step should go elsewhere. If there is no reason, that run is the probe."""
+        """Why a run of the step should go elsewhere. Without a reason, it reserves the probe for that run."""
         now = self.clock()
         with self.lock:
             backoffs = [self.backoff, step] if self.state in ("hung", "dead") else [step]
@@ -129,7 +129,7 @@ class StepHandle:
     """A prepared step with a count of its requests. It is closed once it is released and none is left.
 
     A request is counted in before it looks at `_released`, so either it sees the release or the release
-    sees it. That takes no lock, and no signal handler can run between the counting and a `try`.
+    sees it. A lock would not do, since a signal handler could raise just after it was taken.
     """
 
     def __init__(self, health: DeviceHealth, prepared: PreparedStep) -> None:
@@ -159,7 +159,8 @@ class StepHandle:
                 if health.in_flight:
                     health.count_busy(started)
                 else:  # It overlaps nothing, which is much quicker to count.
-                    health.busy_seconds += monotonic() - started
+                    seconds = monotonic() - started
+                    health.busy_seconds += seconds
             if self._released:
                 self._close_if_idle()
         return results

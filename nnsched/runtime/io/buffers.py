@@ -54,7 +54,7 @@ class Unpadded(Slot):
 
 
 class Following(Borrowed):
-    """The output of another run, which is its caller's memory too."""
+    """An output of an earlier run. It belongs to that run's caller, so it is only borrowed."""
 
     __slots__ = ("_slot",)
 

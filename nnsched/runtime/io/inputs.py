@@ -9,6 +9,7 @@ import numpy as np
 
 from nnsched.core.errors import BadDataError, BadIndexError, require
 from nnsched.core.fence import Fence
+from nnsched.core.interrupts import is_interruption
 from nnsched.devices.interface import Slot
 from nnsched.graph.types import Array, Shape, TensorType, are_compatible, format_shape
 from nnsched.memory.preference import MemoryPreference
@@ -185,6 +186,8 @@ def _as_array(info: TensorInfo, value: object) -> Array:
         try:
             return np.asarray(value)
         except Exception as failure:
+            if is_interruption(failure):
+                raise
             raise BadDataError(f"input {info} cannot be read as an array: {failure}") from failure
     raise BadDataError(f"input {info} must be an array, not {type(value).__name__}; {_remedy(info, value)}")
 

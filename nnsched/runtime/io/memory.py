@@ -106,7 +106,7 @@ class Memory:
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """A memory as an input. What it holds counts only once the run's fences have signalled."""
+    """A memory as an input. What it holds is valid only once the run's fences have signalled."""
 
     memory: Memory
     role: TensorInfo

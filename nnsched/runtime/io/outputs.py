@@ -193,9 +193,10 @@ class Delivery:
                 del self.to_copy[at]
 
     def copy(self) -> None:
-        copy_to(self.to_copy, results := arrays_of(self._outputs), self._names)
+        results: list[Any] = [slot if slot.array is None else slot.array for slot in self._outputs]
+        copy_to(self.to_copy, results, self._names)
         for at in self.to_copy:
-            received: Any = results[at]
+            received = results[at]
             self._rooms[at] = received if isinstance(received, Slot) else Slot(received)
 
     def conclude(self, succeeded: bool) -> None:

@@ -1,4 +1,4 @@
-"""What a burst carries from one run to the next."""
+"""What a burst carries from one run to the next, and the claim that keeps its runs apart."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -12,8 +12,23 @@ from nnsched.runtime.io.memory import Memory
 from nnsched.runtime.io.tensors import TensorInfo
 
 
+class Claim:
+    """Lets one run at a time use a burst or a binding. The run's caller resets `holder` when it returns."""
+
+    def __init__(self, refusal: str) -> None:
+        self.holder: object = None
+        self.refusal, self._lock = refusal, threading.Lock()
+
+    def take(self, run: object) -> None:
+        with self._lock:
+            if self.holder is None:
+                self.holder = run
+                return
+        raise BadStateError(self.refusal)
+
+
 class BurstState:
-    """One run at a time claims it, reads it, and commits to it only by succeeding."""
+    """A run takes its `claim`, reads it, and commits to it only by succeeding."""
 
     def __init__(self, ports: Ports, carry: Mapping[str, str]) -> None:
         require(isinstance(carry, Mapping), "carry must be a dict from output names to input names")
@@ -26,32 +41,16 @@ class BurstState:
             if (given.dtype, given.type.quantization) != (taken.dtype, taken.type.quantization):
                 raise BadDataError(f"output {given} cannot be carried to input {taken}: their types differ")
             ports.checker.check_shape(to, given.shape)
-        self._carried: tuple[Sequence[Array], Mapping[int, Array | None]] | None = (
-            ports.initial_state,
-            {to: _zeros(inputs[to]) for to in self._sources},
-        )
-        self._output_count, self._lock = len(outputs), threading.Lock()
-        self.claimant: object = None
-        """The run that has claimed it. That run's caller resets this, however the run ends."""
-
-    def claim(self, run: object) -> tuple[Sequence[Array], Mapping[int, Array | None]]:
-        """Returns the model's variables, and by position the carried inputs, of which some may be None."""
-        with self._lock:
-            if self.claimant is not None:
-                raise BadStateError("this burst is busy; give each stream a burst of its own")
-            self.claimant = run
-        if (carried := self._carried) is None:
-            raise BadStateError("this burst is closed")
-        return carried
+        self._output_count = len(outputs)
+        self.variables: Sequence[Array] = ports.initial_state
+        self.inputs: Mapping[int, Array | None] = {to: _zeros(inputs[to]) for to in self._sources}
+        """The carried inputs by position, with None for one that has no value yet."""
+        self.claim = Claim("this burst is busy; give each stream a burst of its own")
 
     def commit(self, results: Sequence[Array]) -> None:
         """`results` are a run's outputs, and then the next values of the model's variables."""
         inputs = {to: _copy_of(results[at]) for to, at in self._sources.items()}
-        if self._carried is not None:
-            self._carried = results[self._output_count :], inputs
-
-    def close(self) -> None:
-        self._carried = None
+        self.variables, self.inputs = results[self._output_count :], inputs
 
 
 def _copy_of(output: object) -> Array:

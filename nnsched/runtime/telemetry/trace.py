@@ -53,7 +53,7 @@ class _Clock:
     now: float
 
     def __call__(self, *moments: float | None) -> int:
-        """The first of them that has come, or else the present."""
+        """The first of the moments that is not None, or else the present, in microseconds."""
         moment = next((each for each in moments if each is not None), self.now)
         return round((min(moment, self.now) - self.origin) * 1e6)
 
@@ -109,7 +109,7 @@ def _run_span(run: RunRecord, number: int, clock: _Clock) -> _Span:
 
 
 def _step_spans(step: StepRecord, model: str, run: int, clock: _Clock) -> tuple[_Span, _Span]:
-    """Its wait, and its work."""
+    """The span in which the step waited, and the one in which it computed."""
     start, began = clock(step.submitted), _began(step, clock)
     ready = min(clock(step.ready), began)
     name, args = f"{model} step {step.step}", {"run": run, "outcome": _outcome(step)}
