@@ -10,6 +10,7 @@ import numpy as np
 from nnsched.core.errors import BadDataError, concerning, require
 from nnsched.graph.graph import Graph, Operation
 from nnsched.graph.limits import MAX_NESTING, MAX_OPERATIONS, MAX_RANK, MAX_TENSOR_BYTES, MAX_TENSORS
+from nnsched.graph.sizes import larger
 from nnsched.graph.types import Kind, TensorType
 
 _SYMMETRIC = (Kind.QSYMM8, Kind.QSYMM16, Kind.QCHANNEL8)
@@ -23,7 +24,10 @@ def check_size(type_: TensorType) -> None:
     if any(extent is not None and extent < 0 for extent in type_.shape):
         raise BadDataError(f"{type_} has a negative extent")
     # A zero beside a vast extent is refused too: the next operation may well drop that axis.
-    if math.prod(extent for extent in type_.shape if extent) * type_.dtype.itemsize > MAX_TENSOR_BYTES:
+    if (
+        math.prod(larger(extent, 1) for extent in type_.shape if extent is not None) * type_.dtype.itemsize
+        > MAX_TENSOR_BYTES
+    ):
         raise BadDataError(f"{type_} is above the limit of {MAX_TENSOR_BYTES:,} bytes for one tensor")
 
 

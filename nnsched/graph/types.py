@@ -13,6 +13,8 @@ Extents = tuple[int, ...]
 Shape = tuple[int | None, ...] | None
 """None stands for an unknown extent, or an unknown rank. Zero is a real extent."""
 
+_NONE = type(None)
+
 
 class Kind(Enum):
     """An element type. The quantised ones are NNAPI's, under shorter names."""
@@ -103,7 +105,7 @@ class TensorType:
 
 
 def is_known(shape: Shape) -> TypeGuard[Extents]:
-    return shape is not None and None not in shape
+    return shape is not None and _NONE not in map(type, shape)  # A `Size` is slow to compare.
 
 
 def are_compatible(first: Shape, second: Shape) -> bool:

@@ -9,6 +9,7 @@ from nnsched.core.errors import BadDataError, require
 from nnsched.core.levels import L1, L2, L3, FeatureLevel
 from nnsched.graph.graph import FromTensor, Graph, Operation
 from nnsched.graph.limits import MAX_RANK
+from nnsched.graph.sizes import Size
 from nnsched.graph.structure import check_size
 from nnsched.graph.types import NNAPI_KINDS, Array, Kind, TensorType
 from nnsched.ops.registry import signature_of
@@ -113,12 +114,12 @@ def _holds(param: Param, value: object) -> bool:
     match param:
         case Param.INTS:
             return isinstance(value, tuple) and all(
-                isinstance(item, int) or _holds(param, item) for item in value
+                isinstance(item, int | Size) or _holds(param, item) for item in value
             )
         case Param.GRAPH:
             return isinstance(value, Graph)
         case Param.INT | Param.BOOL:
-            return isinstance(value, int)
+            return isinstance(value, int | Size)
         case _:
             return isinstance(value, numbers.Real)
 

@@ -21,9 +21,9 @@ from nnsched.ops.calls import (
 from nnsched.ops.reference import run_operation
 from nnsched.ops.registry import signature_of
 
-_SMALL = 4096
+SMALL = 4096
 """Elements. Shape arithmetic stays below this, and is worth doing just to learn a shape."""
-_GROWTH = 8
+FOLDING_GROWTH = 8
 """Larger results are folded until they add up to this many times the graph's own constants."""
 
 
@@ -102,7 +102,7 @@ def _propagate(
     """Without `shapes`, the graph's own are kept, and must agree with those inferred."""
     types = [tensor.type for tensor in graph.tensors]
     values = {at: tensor.value for at, tensor in enumerate(graph.tensors) if tensor.value is not None}
-    allowance = _GROWTH * sum(value.size for value in values.values()) if fold else 0
+    allowance = FOLDING_GROWTH * sum(value.size for value in values.values()) if fold else 0
     facts = _Facts(types, {**values, **(given or {})}, [], allowance)
     for index, shape in zip(graph.inputs, shapes or (), strict=False):
         types[index] = types[index].with_shape(shape)
@@ -161,8 +161,12 @@ def _is_foldable(operation: Operation, known: Mapping[int, object], facts: _Fact
         sum(facts.types[index].size for index in indices if facts.types[index].is_static)
         for indices in (reads, operation.outputs)
     )
-    # A small constant must not swell into a large one that stays in memory for good.
-    return max(read, written) <= _SMALL or written <= read <= facts.allowance
+    return is_worth_folding(read, written, facts.allowance)
+
+
+def is_worth_folding(read: int, written: int, allowance: int) -> bool:
+    """A small constant must not swell into a large one that stays in memory for good."""
+    return max(read, written) <= SMALL or written <= read <= allowance
 
 
 def _fold(graph: Graph, operation: Operation, known: Mapping[int, Array | None], facts: _Facts) -> None:
@@ -170,7 +174,7 @@ def _fold(graph: Graph, operation: Operation, known: Mapping[int, Array | None],
         value = np.array(result, order="C")  # A view could be of an array that the caller goes on to change.
         value.flags.writeable = False
         facts.values[index], facts.types[index] = value, facts.types[index].with_shape(value.shape)
-        facts.allowance -= value.size if value.size > _SMALL else 0
+        facts.allowance -= value.size if value.size > SMALL else 0
 
 
 def _retyped(graph: Graph, types: Sequence[TensorType]) -> Graph:

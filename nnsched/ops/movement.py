@@ -7,6 +7,7 @@ import numpy as np
 from nnsched.core.errors import BadDataError, require
 from nnsched.core.levels import L3, L4, FeatureLevel
 from nnsched.graph.limits import MAX_RANK
+from nnsched.graph.sizes import Size
 from nnsched.graph.types import Array, Extents, Kind
 from nnsched.ops.numeric import F16, F32, I32, I64, QC8, QI8, QU8, normalized_axis, uniform_types
 from nnsched.ops.signature import Call, Types
@@ -58,11 +59,13 @@ def amounts(call: Call, name: str, axes: int) -> tuple[tuple[int, int], ...]:
     """An attribute that must give each of so many axes an amount before and an amount after."""
     pairs: tuple[tuple[int, int], ...] = call[name]
     fits = len(pairs) == axes and all(
-        isinstance(pair, tuple) and [isinstance(amount, int) for amount in pair] == [True, True]
+        isinstance(pair, tuple) and [isinstance(amount, int | Size) for amount in pair] == [True, True]
         for pair in pairs
     )
     require(fits, f"{name} must have the shape [{axes}, 2]")
-    require(all(min(pair) >= 0 for pair in pairs), f"{name} must not be negative, but is {pairs}")
+    require(
+        all(amount >= 0 for pair in pairs for amount in pair), f"{name} must not be negative, but is {pairs}"
+    )
     return pairs
 
 

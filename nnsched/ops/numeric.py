@@ -7,9 +7,10 @@ from itertools import zip_longest
 
 import numpy as np
 
-from nnsched.core.errors import BadDataError, require
+from nnsched.core.errors import BadDataError
 from nnsched.core.levels import L1, FeatureLevel
 from nnsched.graph.quantization import dequantize, quantize
+from nnsched.graph.sizes import is_fixed, same
 from nnsched.graph.types import Array, Extents, Kind, TensorType
 from nnsched.ops.signature import Attr, Call, Param, Types
 
@@ -80,9 +81,15 @@ def broadcast(*shapes: Extents) -> Extents:
     """The shape to which all of these stretch, when aligned at their last axes."""
     result = []
     for extents in zip_longest(*map(reversed, shapes), fillvalue=1):
-        stretched = set(extents) - {1}
-        require(len(stretched) <= 1, f"{' and '.join(str(list(each)) for each in shapes)} do not broadcast")
-        result.append(max(stretched, default=1))
+        widest = 1
+        for extent in extents:  # The order of these tests leaves the weakest guard that will do.
+            if same(widest, 1) or same(extent, 1) or extent == widest:
+                widest = extent if same(widest, 1) or (is_fixed(extent) and extent != 1) else widest
+            elif widest == 1:
+                widest = extent
+            elif extent != 1:
+                raise BadDataError(f"{' and '.join(str(list(each)) for each in shapes)} do not broadcast")
+        result.append(widest)
     return tuple(reversed(result))
 
 

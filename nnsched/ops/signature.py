@@ -165,6 +165,8 @@ class Signature:
     nnapi_scalars: tuple[str, ...] = ()
     """Inputs, or "output", that NNAPI passes as scalars rather than tensors."""
     traits: Trait = Trait.NONE
+    size_attrs: tuple[str, ...] = ()
+    """The attributes that may hold a `Size`, so that one program serves all their values."""
     mixes_rows: Callable[[Call, int], bool] = names_axis
     """Whether it may combine or reorder the rows along one axis of its first input, such as a batch's."""
     keeps_quantization: bool = False

@@ -7,6 +7,7 @@ from enum import IntEnum
 import numpy as np
 
 from nnsched.core.errors import BadDataError, require
+from nnsched.graph.sizes import divide_up, larger
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.signature import Attr, Call, Param
 
@@ -57,7 +58,7 @@ class Sweep:
     @property
     def after(self) -> int:
         """How far the last window reaches past the source."""
-        return max(
+        return larger(
             0,
             (self.target - 1) * self.stride + (self.taps - 1) * self.dilation + 1 - self.before - self.source,
         )
@@ -111,8 +112,10 @@ def sweep(call: Call, axis: str, source: int, taps: int) -> Sweep:
         require(call["padding"] in set(Padding), f"there is no padding scheme {call['padding']}")
         require(padding == (0, 0), "give either a padding scheme or explicit padding, not both")
         if call["padding"] == Padding.SAME:
-            total = max(0, (-(-source // stride) - 1) * stride + span - source)
+            total = larger(0, (divide_up(source, stride) - 1) * stride + span - source)
             padding = total // 2, total - total // 2
     if source == 0 or source + sum(padding) < span:
         raise BadDataError(f"a window of {span} does not fit an extent of {source}, padded by {padding}")
-    return Sweep(source, (source + sum(padding) - span) // stride + 1, taps, stride, dilation, padding[0])
+    is_same = call["padding"] == Padding.SAME
+    target = divide_up(source, stride) if is_same else (source + sum(padding) - span) // stride + 1
+    return Sweep(source, target, taps, stride, dilation, padding[0])

@@ -89,7 +89,9 @@ def _space_to_batch(call: Call, image: Array) -> Array:
 
 def _batch_to_space_shapes(call: Call) -> list[Extents]:
     spatial = [extent * size - before - after for extent, size, before, after in _grid(call, "crops")]
-    require(min(spatial) >= 0, f"crops of {call['crops']} remove more than the whole image")
+    require(
+        all(extent >= 0 for extent in spatial), f"crops of {call['crops']} remove more than the whole image"
+    )
     (batch, *_, depth), count = nhwc_shape(call), math.prod(call["block_shape"])
     require(batch % count == 0, f"a batch of {batch} does not divide into blocks of {count} pixels")
     return [layout_shape(call, (batch // count, *spatial, depth))]

@@ -46,14 +46,14 @@ def geometry(call: Call) -> Convolution:
     filter_ = call.shape(1)
     require(depth > 0 and min(filter_) > 0, "the filter and the input's channels must not be empty")
     if "depth_multiplier" in call.attrs:
-        groups, channels = depth, filter_[3]
+        groups, inputs, channels = int(depth), 1, filter_[3]
         fits = filter_[0] == 1 and channels == depth * call["depth_multiplier"]
     else:
-        groups, channels = call.attrs.get("groups", 1), filter_[0]
+        groups, inputs, channels = call.attrs.get("groups", 1), filter_[3], filter_[0]
         fits = groups > 0 and filter_[3] * groups == depth and channels % groups == 0
     require(fits, f"a filter of {list(filter_)} does not fit {depth} input channels in {groups} groups")
     check_bias(call, channels)
-    return Convolution(batch, *sweeps(call, *filter_[1:3]), groups, depth // groups, channels // groups)
+    return Convolution(batch, *sweeps(call, *filter_[1:3]), groups, inputs, channels // groups)
 
 
 def filter_by_output(call: Call, filter_: Array) -> Array:

@@ -33,6 +33,7 @@ def _transform(call: Call, parts: Array) -> Array:
 SIGNATURES = (
     Signature(
         name="DFT",
+        size_attrs=("length",),
         inputs="input",
         attrs={
             **dict.fromkeys(("axis", "length"), Attr(Param.INT)),

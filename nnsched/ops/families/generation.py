@@ -6,6 +6,7 @@ import numpy as np
 
 from nnsched.core.errors import require
 from nnsched.core.levels import L4
+from nnsched.graph.sizes import Size, divide_up
 from nnsched.graph.types import NNAPI_KINDS, Array, Extents, Kind
 from nnsched.ops.movement import (
     INDEX_KINDS,
@@ -27,14 +28,16 @@ def _fill_shapes(call: Call) -> list[Extents]:
 
 def _range_shapes(call: Call) -> list[Extents]:
     kind, bounds = call.output.kind, (call["start"], call["limit"], call["delta"])
-    fits = kind.is_float or all(isinstance(n, int) and abs(n) <= np.iinfo(kind.dtype).max for n in bounds)
+    fits = kind.is_float or all(
+        isinstance(n, int | Size) and abs(n) <= np.iinfo(kind.dtype).max for n in bounds
+    )
     require(fits, f"start, limit and delta must be {kind}, but are {bounds}")
     with np.errstate(all="ignore"):  # Floats are counted in their own precision, as in LiteRT.
         start, limit, delta = map(kind.dtype.type, bounds) if kind.is_float else bounds
         require(delta != 0, "delta must not be zero")
-        steps = (limit - start) / delta
+        steps = (limit - start) / delta if kind.is_float else (limit - start) * (1 if delta > 0 else -1)
     require(0 <= steps < math.inf, f"steps of {delta} never lead from {start} to {limit}")
-    return [(math.ceil(steps) if kind.is_float else -((start - limit) // delta),)]
+    return [(math.ceil(steps) if kind.is_float else divide_up(steps, abs(delta)),)]
 
 
 def _range(call: Call) -> Array:
@@ -90,6 +93,7 @@ def _with_diagonal(matrices: Array, diagonal: Array) -> Array:
 SIGNATURES = (
     Signature(
         name="FILL",
+        size_attrs=("shape",),
         traits=Trait.COPY,
         inputs="value",
         attrs={"shape": Attr(Param.INTS)},
@@ -112,6 +116,7 @@ SIGNATURES = (
     ),
     Signature(
         name="RANGE",
+        size_attrs=("start", "limit"),
         inputs="",
         attrs={"start": Attr(Param.NUMBER, 0), "limit": Attr(Param.NUMBER), "delta": Attr(Param.NUMBER, 1)},
         types=uniform_types({}, I32, I64, F32),
@@ -120,6 +125,7 @@ SIGNATURES = (
     ),
     Signature(
         name="ONE_HOT",
+        size_attrs=("depth",),
         inputs="indices on_value off_value",
         attrs={"depth": Attr(Param.INT), "axis": Attr(Param.INT, -1)},
         types=indexed_types({}, lambda kind, index: (index, kind)),

@@ -76,7 +76,7 @@ def _split_v_shapes(call: Call) -> list[Extents]:
     sizes = vector(call, "size_splits", count, limit=count)
     rest = shape[axis] - sum(size for size in sizes if size != -1)
     resolved = [rest if size == -1 else size for size in sizes]
-    fits = sizes.count(-1) <= 1 and min(resolved) >= 0 and sum(resolved) == shape[axis]
+    fits = sizes.count(-1) <= 1 and all(size >= 0 for size in resolved) and sum(resolved) == shape[axis]
     require(fits, f"an extent of {shape[axis]} does not split into {list(sizes)}")
     return [replaced(shape, axis, size) for size in resolved]
 
@@ -141,6 +141,7 @@ SIGNATURES = (
     ),
     Signature(
         name="SPLIT_V",
+        size_attrs=("size_splits",),
         traits=Trait.COPY,
         inputs="input",
         attrs={"size_splits": Attr(Param.INTS), "axis": Attr(Param.INT, 0)},

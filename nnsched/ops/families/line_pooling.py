@@ -5,6 +5,7 @@ from enum import IntEnum
 import numpy as np
 
 from nnsched.core.errors import require
+from nnsched.graph.sizes import larger, less
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.movement import axis_of, replaced
 from nnsched.ops.numeric import F16, F32, I64, INTEGERS
@@ -31,13 +32,13 @@ def _sweep(call: Call) -> tuple[Sweep, int]:
     valid = min(taps, stride, dilation) > 0 and min(before, after) >= 0
     require(valid and max(span, stride, before, after) < 2**31, "the window's sizes are out of range")
     if call["alignment"] != Alignment.EXPLICIT:
-        total = max(0, (-(-source // stride) - 1) * stride + span - source)
+        total = larger(0, (-(-source // stride) - 1) * stride + span - source)
         before = (total + (call["alignment"] == Alignment.SAME_LOWER)) // 2
         after = total - before
     room = source + before + after - span
     target = (room + (stride - 1 if call["ceil"] else 0)) // stride + 1
-    if call["ceil"] and (target - 1) * stride >= source + before:  # No window may start in the padding.
-        target -= 1
+    if call["ceil"]:  # No window may start in the padding.
+        target -= less(source + before - 1, (target - 1) * stride)
     require(source > 0 and target > 0, f"a window of {span} does not fit an extent of {source}")
     return Sweep(source, target, taps, stride, dilation, before), after
 

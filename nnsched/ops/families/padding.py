@@ -8,6 +8,7 @@ import numpy as np
 from nnsched.core.errors import require
 from nnsched.core.levels import L1, L2, L3, L7, FeatureLevel
 from nnsched.graph.graph import FromTensor
+from nnsched.graph.sizes import larger
 from nnsched.graph.types import Array, Extents, Kind
 from nnsched.ops.movement import amounts, moved_types, since, zero_of
 from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait
@@ -57,8 +58,8 @@ def _check_pad_value(call: Call) -> None:
 def _mirror_shapes(call: Call) -> list[Extents]:
     require(call["mode"] in set(Mirror), f"there is no mirror mode {call['mode']}")
     for extent, pair in zip(call.shape(), paddings(call), strict=True):
-        most = max(0, extent - (call["mode"] == Mirror.REFLECT))
-        require(max(pair) <= most, f"an extent of {extent} mirrors at most {most} elements, not {max(pair)}")
+        most, wanted = larger(0, extent - (call["mode"] == Mirror.REFLECT)), larger(*pair)
+        require(wanted <= most, f"an extent of {extent} mirrors at most {most} elements, not {wanted}")
     return _padded_shapes(call)
 
 
@@ -70,6 +71,7 @@ def _mirror(call: Call, data: Array) -> Array:
 
 PAD = Signature(
     name="PAD",
+    size_attrs=("paddings",),
     traits=Trait.COPY | Trait.PAD,
     inputs="input",
     attrs={"paddings": Attr(Param.INTS)},
@@ -95,6 +97,7 @@ SIGNATURES = (
     replace(
         PAD,
         name="MIRROR_PAD",
+        size_attrs=("paddings",),
         traits=Trait.COPY | Trait.PAD,
         attrs={**PAD.attrs, "mode": Attr(Param.INT, Mirror.REFLECT)},
         types=moved_types(since(L7, int32=L7)),

@@ -8,6 +8,7 @@ import numpy as np
 
 from nnsched.core.errors import require
 from nnsched.core.levels import L2, L3, L7, FeatureLevel
+from nnsched.graph.sizes import same
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.movement import axis_of, check_indices, indexed_types, moved_types, replaced, since, vector
 from nnsched.ops.numeric import normalized_axis
@@ -72,7 +73,9 @@ def channel_shuffle_view(call: Call, data: Array) -> Array:
 
 def _tile_shapes(call: Call) -> list[Extents]:
     multiples = vector(call, "multiples", len(call.shape()))
-    require(min(multiples, default=0) >= 0, f"multiples must not be negative, but is {list(multiples)}")
+    require(
+        all(times >= 0 for times in multiples), f"multiples must not be negative, but is {list(multiples)}"
+    )
     return [tuple(extent * times for extent, times in zip(call.shape(), multiples, strict=True))]
 
 
@@ -88,7 +91,9 @@ def tile_view(call: Call, data: Array) -> Array:
 def _broadcast_shapes(call: Call) -> list[Extents]:
     source, shape = call.shape(), vector(call, "shape")
     pairs = zip(reversed(source), reversed(shape), strict=False)
-    fits = len(source) <= len(shape) and all(extent in (1, target) for extent, target in pairs)
+    fits = len(source) <= len(shape) and all(
+        same(extent, 1) or extent in (target, 1) for extent, target in pairs
+    )
     require(fits, f"{call.input()} does not broadcast to {list(shape)}")
     return [shape]
 
@@ -140,6 +145,7 @@ SIGNATURES = (
     ),
     Signature(
         name="TILE",
+        size_attrs=("multiples",),
         traits=Trait.COPY,
         mixes_rows=resizes_axis,
         inputs="input",
@@ -153,6 +159,7 @@ SIGNATURES = (
     ),
     Signature(
         name="BROADCAST_TO",
+        size_attrs=("shape",),
         traits=Trait.COPY,
         inputs="input",
         attrs={"shape": Attr(Param.INTS)},

@@ -106,6 +106,7 @@ def _resample(call: Call, data: Array) -> Array:
 SIGNATURES = (
     Signature(
         name="RESAMPLE",
+        size_attrs=("size",),
         inputs="input",
         attrs={
             **dict.fromkeys(("axis", "size", "filter", "grid"), Attr(Param.INT)),

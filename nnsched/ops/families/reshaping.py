@@ -1,9 +1,11 @@
 """Operations that give the same elements, in the same order, another shape."""
 
 import math
+from collections.abc import Sequence
 
 from nnsched.core.errors import require
 from nnsched.core.levels import L1, L2, L3, L6
+from nnsched.graph.sizes import is_fixed, same
 from nnsched.graph.types import Array, Extents, Kind
 from nnsched.ops.movement import moved_types, remaining_shape, since, vector
 from nnsched.ops.numeric import F16, F32, I32, I64, normalized_axis
@@ -18,15 +20,31 @@ def _reshape_shapes(call: Call) -> list[Extents]:
         require(
             0 not in shape[len(source) :], f"a 0 in {list(shape)} has no extent of {call.input()} to copy"
         )
-        shape = tuple(extent or source[axis] for axis, extent in enumerate(shape))
-    valid = min(shape, default=0) >= -1 and shape.count(-1) <= 1
-    require(valid, f"the shape {list(shape)} may have one extent of -1, and no other below zero")
-    # Where both have an empty axis, the other axes still tell what -1 stands for.
-    size = math.prod(extent for extent in source if extent or 0 not in shape)
-    missing = size // math.prod(extent for extent in shape if extent > 0)
-    result = tuple(missing if extent == -1 else extent for extent in shape)
+        copied = (old if same(new, old) else new or old for new, old in zip(shape, source, strict=False))
+        shape = *copied, *shape[len(source) :]
+    negative = [extent for extent in shape if extent < 0]
+    require(
+        negative in ([], [-1]), f"the shape {list(shape)} may have one extent of -1, and no other below zero"
+    )
+    result = shape
+    if negative:
+        missing = _missing_extent(source, [extent for extent in shape if extent >= 0])
+        result = tuple(missing if extent < 0 else extent for extent in shape)
     require(math.prod(result) == math.prod(source), f"{call.input()} cannot have the shape {list(shape)}")
     return [result]
+
+
+def _missing_extent(source: Extents, others: Sequence[int]) -> int:
+    """Where both shapes have an empty axis, the other axes still tell what -1 stands for."""
+    rest, unmatched = list(source), []
+    for extent in others:
+        if is_fixed(extent) or not any(same(extent, each) for each in rest):
+            unmatched.append(extent)
+        else:  # An open extent on both sides cancels out, even when it is zero.
+            del rest[next(at for at, each in enumerate(rest) if same(extent, each))]
+    if 0 in unmatched:
+        return math.prod(filter(None, rest)) // math.prod(filter(None, unmatched))
+    return math.prod(rest) // math.prod(unmatched)
 
 
 def _squeeze_shapes(call: Call) -> list[Extents]:
@@ -60,6 +78,7 @@ def _bitcast_shapes(call: Call) -> list[Extents]:
 SIGNATURES = (
     Signature(
         name="RESHAPE",
+        size_attrs=("shape",),
         traits=Trait.RESHAPE,
         mixes_rows=lambda call, axis: False,
         inputs="input",

@@ -4,7 +4,6 @@ Every kind samples the same positions. LiteRT's reference kernel for int8 and in
 bilinear step to ten bits, and so drifts from these results, and from its own default kernel's.
 """
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from nnsched.core.errors import require
 from nnsched.core.levels import L1, L3, L4
 from nnsched.graph.quantization import round_half_away
+from nnsched.graph.sizes import Size, scaled
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.numeric import F16, F32, INTEGERS, QI8, QU8, QUANTIZED, real, store, uniform_types
 from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait
@@ -28,9 +28,9 @@ def _target(call: Call, axis: int) -> int:
     require(source > 0, f"the input's {side} must not be zero")
     if size is None:
         require(0 < scale < 2**31, f"{side}_scale must be positive and finite, not {scale}")
-        size = math.floor(np.float32(source) * np.float32(scale))
+        size = scaled(source, scale)
     require(size > 0, f"the output's {side} must be positive, not {size}")
-    return int(size)
+    return size if isinstance(size, Size) else int(size)
 
 
 def _shapes(call: Call) -> list[Extents]:
@@ -91,6 +91,7 @@ _FORMS = [
 
 _BILINEAR = Signature(
     name="RESIZE_BILINEAR",
+    size_attrs=("width", "height"),
     inputs="input",
     ranks={"input": 4},
     attrs={

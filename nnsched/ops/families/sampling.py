@@ -46,6 +46,7 @@ def _noise(call: Call) -> Array:
 SIGNATURES = (
     Signature(
         name="RANDOM",
+        size_attrs=("shape",),
         inputs="",
         attrs={"shape": Attr(Param.INTS), "normal": Attr(Param.BOOL, False)},
         types=[Types((), (F32,), None)],

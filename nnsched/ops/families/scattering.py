@@ -60,6 +60,7 @@ def _segment_sum(call: Call, data: Array, segment_ids: Array) -> Array:
 SIGNATURES = (
     Signature(
         name="SCATTER_ND",
+        size_attrs=("shape",),
         inputs="indices updates",
         attrs={"shape": Attr(Param.INTS)},
         types=indexed_types({}, lambda kind, index: (index, kind)),

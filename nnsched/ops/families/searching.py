@@ -43,6 +43,7 @@ def _unique(call: Call, data: Array) -> list[Array]:
 SIGNATURES = (
     Signature(
         name="TOPK_V2",
+        size_attrs=("k",),
         inputs="input",
         # Of two equal elements NNAPI puts the one with the higher index first, and LiteRT the lower.
         attrs={"k": Attr(Param.INT), "lower_index_first": Attr(Param.BOOL, False)},

@@ -7,6 +7,7 @@ import numpy as np
 from nnsched.core.errors import require
 from nnsched.core.levels import L2, L3, FeatureLevel
 from nnsched.graph.graph import FromTensor
+from nnsched.graph.sizes import clamped, divide_up, larger, less
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.movement import (
     check_quantization_kept,
@@ -21,7 +22,7 @@ from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait
 _MASKS = ("begin_mask", "end_mask", "shrink_axis_mask", "ellipsis_mask", "new_axis_mask")
 
 
-def _slices(call: Call) -> list[slice]:
+def slices_of(call: Call) -> list[slice]:
     shape, slices = call.shape(), []
     begins, sizes = vector(call, "begin", len(shape)), vector(call, "size", len(shape))
     for extent, begin, size in zip(shape, begins, sizes, strict=True):
@@ -31,7 +32,7 @@ def _slices(call: Call) -> list[slice]:
     return slices
 
 
-def _subscript(call: Call) -> tuple[slice | int | EllipsisType | None, ...]:
+def subscript_of(call: Call) -> tuple[slice | int | EllipsisType | None, ...]:
     """What a STRIDED_SLICE would be in numpy's square brackets. Its ellipsis keeps the result a view."""
     shape, begins = call.shape(), vector(call, "begin")
     count = len(begins)
@@ -62,15 +63,49 @@ def _subscript(call: Call) -> tuple[slice | int | EllipsisType | None, ...]:
         elif at in marked["end_mask"]:
             items.append(slice(start, None, stride))
         elif call["offset"]:
-            first = slice(start, None, stride).indices(extent)[0]
+            first = start_and_count(slice(start, None, stride), extent)[0]
             items.append(slice(start, first + end if first + end >= 0 else -extent - 1, stride))
         else:
             items.append(slice(start, end, stride))
     return tuple(items) if marked["ellipsis_mask"] else (*items, ...)
 
 
+def start_and_count(part: slice, extent: int) -> tuple[int, int]:
+    """The first element that a slice takes and how many, by Python's rules."""
+    step = part.step or 1
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def edge(given: int | None, default: int) -> int:
+        return default if given is None else clamped(given + extent * less(given, 0), low, high)
+
+    start, stop = edge(part.start, low if step > 0 else high), edge(part.stop, high if step > 0 else low)
+    return start, divide_up(larger(stop - start if step > 0 else start - stop, 0), abs(step))
+
+
+def picks_of(call: Call) -> list[tuple[int | None, int, int | None, int]]:
+    """For each item of the subscript: the input's axis, the first element, their number, and the step.
+
+    A new axis has no axis of the input, and one that is dropped has no number.
+    """
+    shape, items = call.shape(), list(subscript_of(call))
+    gap, named = [item is ... for item in items].index(True), sum(item is not None for item in items) - 1
+    items[gap : gap + 1] = [slice(None)] * (len(shape) - named)
+    picks: list[tuple[int | None, int, int | None, int]] = []
+    axes = iter(enumerate(shape))
+    for item in items:
+        if item is None or item is ...:
+            picks.append((None, 0, 1, 0))
+            continue
+        axis, extent = next(axes)
+        if isinstance(item, slice):
+            picks.append((axis, *start_and_count(item, extent), item.step or 1))
+        else:
+            picks.append((axis, item + extent * less(item, 0), None, 0))
+    return picks
+
+
 def _strided_shapes(call: Call) -> list[Extents]:
-    return [remaining_shape(call, np.broadcast_to(False, call.shape())[_subscript(call)].shape)]
+    return [remaining_shape(call, tuple(count for _, _, count, _ in picks_of(call) if count is not None))]
 
 
 def _strided_level(call: Call) -> FeatureLevel | None:
@@ -118,6 +153,7 @@ def _may_reverse(call: Call, axis: int) -> bool:
 SIGNATURES = (
     Signature(
         name="SLICE",
+        size_attrs=("begin", "size"),
         traits=Trait.COPY,
         inputs="input",
         attrs={"begin": Attr(Param.INTS), "size": Attr(Param.INTS)},
@@ -125,11 +161,12 @@ SIGNATURES = (
         forms=[Form("input begin size", L3)],
         nnapi_max_rank=None,
         keeps_quantization=True,
-        shapes=lambda call: [tuple(each.stop - each.start for each in _slices(call))],
-        reference=lambda call, data: data[(*_slices(call), ...)],
+        shapes=lambda call: [tuple(each.stop - each.start for each in slices_of(call))],
+        reference=lambda call, data: data[(*slices_of(call), ...)],
     ),
     Signature(
         name="STRIDED_SLICE",
+        size_attrs=("begin", "end"),
         traits=Trait.COPY,
         mixes_rows=_may_reverse,
         inputs="input",
@@ -146,7 +183,7 @@ SIGNATURES = (
         keeps_quantization=True,
         level=_strided_level,
         shapes=_strided_shapes,
-        reference=lambda call, data: data[_subscript(call)].reshape(call.output.extents),
+        reference=lambda call, data: data[subscript_of(call)].reshape(call.output.extents),
     ),
     Signature(
         name="DYNAMIC_UPDATE_SLICE",

@@ -6,6 +6,7 @@ import numpy as np
 
 from nnsched.core.errors import require
 from nnsched.core.levels import L1, L3, FeatureLevel
+from nnsched.graph.sizes import Size
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.calls import is_concrete
 from nnsched.ops.numeric import ACTIVATION
@@ -45,11 +46,11 @@ class TransposedConvolution:
 def geometry(call: Call) -> TransposedConvolution:
     batch, rows, columns, depth = nhwc_shape(call)
     channels, height, width, filter_depth = filter_ = call.shape(1)
-    require(min(rows, columns, *filter_) > 0, "only the batch may be empty")
+    require(all(extent > 0 for extent in (rows, columns, *filter_)), "only the batch may be empty")
     require(filter_depth == depth, f"a filter of {list(filter_)} does not fit {depth} input channels")
     check_bias(call, channels)
     down, across = _reversed_sweep(call, "h", rows, height), _reversed_sweep(call, "w", columns, width)
-    return TransposedConvolution(batch, down, across, depth, channels)
+    return TransposedConvolution(batch, down, across, filter_depth, channels)
 
 
 def _reversed_sweep(call: Call, axis: str, inputs: int, taps: int) -> Sweep:
@@ -70,9 +71,10 @@ def _reversed_sweep(call: Call, axis: str, inputs: int, taps: int) -> Sweep:
 def _requested_extent(call: Call, axis: str) -> int:
     """The batch and the channels in `output_shape` are ignored, so that one model serves any batch."""
     shape = call["output_shape"]
-    flat = len(shape) == 4 and all(isinstance(extent, int) for extent in shape)
+    flat = len(shape) == 4 and all(isinstance(extent, int | Size) for extent in shape)
     require(flat, "output_shape must be a list of four extents")
-    return int(shape[("nchw" if call["nchw"] else "nhwc").index(axis)])
+    extent: int = shape[("nchw" if call["nchw"] else "nhwc").index(axis)]
+    return extent
 
 
 def _level(call: Call) -> FeatureLevel | None:
@@ -102,6 +104,7 @@ def _scatter(call: Call, image: Array, filter_: Array, bias: Array | None) -> Ar
 SIGNATURES = (
     Signature(
         name="TRANSPOSE_CONV_2D",
+        size_attrs=("output_shape",),
         traits=Trait.LAYER,
         inputs="input filter bias?",
         ranks={"input": 4, "filter": 4, "bias": 1},

@@ -23,7 +23,10 @@ def _shapes(call: Call) -> list[Extents]:
     image, grid = call.shape(), call.shape(1)
     require(call["blend"] in set(Blend) and call["beyond"] in set(Beyond), "there is no such mode")
     fits = 3 <= len(image) == len(grid) and (grid[0], grid[-1]) == (image[0], len(image) - 2)
-    require(fits and min(image[1:-1]) > 0, f"a grid of {list(grid)} does not address {list(image)}")
+    require(
+        fits and all(extent > 0 for extent in image[1:-1]),
+        f"a grid of {list(grid)} does not address {list(image)}",
+    )
     return [(*grid[:-1], image[-1])]
 
 
