@@ -14,7 +14,6 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-import openvino
 
 import nnsched
 from benchmarks.timing import interleaved, models_folder, ratio
@@ -56,6 +55,8 @@ def onnx_runtime(path: Path, threads: int) -> Callable[..., list[Array]]:
 
 
 def open_vino(path: Path, threads: int) -> Callable[..., object]:
+    import openvino  # The benchmarks that import this module do without it.
+
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "NUM_STREAMS": 1}
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     return lambda *inputs: request.infer(inputs, share_inputs=True)
