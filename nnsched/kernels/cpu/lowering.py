@@ -16,6 +16,7 @@ from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.rules import (
     detection,
     elementwise,
+    generation,
     gru,
     indexing,
     lstm,
@@ -24,6 +25,7 @@ from nnsched.kernels.cpu.rules import (
     resize,
     rounding,
     scanning,
+    scattering,
     searching,
     statistics,
     transformer,
@@ -193,6 +195,7 @@ def _emit_while(places: Places, site: Site) -> None:
 _FAMILIES = (
     *(detection, elementwise, gru, indexing, lstm, matmul, movement),
     *(resize, rounding, scanning, searching, statistics, transformer),
+    *(generation, scattering),
 )
 RULES: dict[str, Rule] = {
     **{kind: rule for family in _FAMILIES for kind, rule in family.RULES.items()},

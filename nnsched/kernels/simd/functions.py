@@ -22,7 +22,7 @@ def rounded_away(x: Value) -> Value:
     return (x + intrinsic("copysign", 0.49999997, x)).to(I32)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     total: Any = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = multiply_add(x, total, coefficient)
@@ -39,7 +39,7 @@ def _exp_parts(x: Value) -> tuple[Value, Value]:
     shifted = multiply_add(x, 1 / math.log(2), ROUNDER)
     n = shifted - ROUNDER
     rest = multiply_add(n, _LN2_HEAD - math.log(2), multiply_add(n, -_LN2_HEAD, x))
-    series = _polynomial(rest, [1 / math.factorial(power) for power in range(8)])
+    series = polynomial(rest, [1 / math.factorial(power) for power in range(8)])
     return series, (shifted.bits_as(I32) << 16) >> 16
 
 
@@ -63,7 +63,7 @@ def logistic(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     size = intrinsic("fabs", x)
     tail = decay(-2 * size)
-    near_zero = size * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])  # 1 - tail would cancel.
+    near_zero = size * polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])  # 1 - tail would cancel.
     return intrinsic("copysign", select(size < 0.25, near_zero, (1 - tail) / (1 + tail)), x)
 
 
@@ -74,18 +74,18 @@ def hard_swish(x: Value) -> Value:
 def softplus(x: Value) -> Value:
     tail = decay(-intrinsic("fabs", x))
     ratio = tail / (2 + tail)  # log(1 + tail) is twice its inverse hyperbolic tangent.
-    return at_least(x, 0.0) + ratio * _polynomial(ratio * ratio, [2 / odd for odd in range(1, 15, 2)])
+    return at_least(x, 0.0) + ratio * polynomial(ratio * ratio, [2 / odd for odd in range(1, 15, 2)])
 
 
 def _normal_tail(x: Value) -> Value:
     """The share of a normal distribution beyond x or -x, by Abramowitz and Stegun's formula 7.1.26."""
     t = 1 / multiply_add(intrinsic("fabs", x), 0.3275911 / math.sqrt(2), 1.0)
-    series = _polynomial(t, [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
+    series = polynomial(t, [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
     return 0.5 * series * decay(-0.5 * x * x)
 
 
 def erf(x: Value) -> Value:
-    near_zero = x * _polynomial(x * x, [2 / math.sqrt(math.pi) / each for each in (1, -3, 10, -42)])
+    near_zero = x * polynomial(x * x, [2 / math.sqrt(math.pi) / each for each in (1, -3, 10, -42)])
     beyond = intrinsic("copysign", 1 - 2 * _normal_tail(x * math.sqrt(2)), x)
     return select(intrinsic("fabs", x) < 0.25, near_zero, beyond)
 

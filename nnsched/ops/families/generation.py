@@ -1,12 +1,13 @@
 """Operations that make a tensor from a few numbers, or from the shape of another."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from nnsched.core.errors import require
 from nnsched.core.levels import L4
-from nnsched.graph.sizes import Size, divide_up
+from nnsched.graph.sizes import Size, divide_up, is_fixed
 from nnsched.graph.types import NNAPI_KINDS, Array, Extents, Kind
 from nnsched.ops.movement import (
     INDEX_KINDS,
@@ -26,18 +27,27 @@ def _fill_shapes(call: Call) -> list[Extents]:
     return [vector(call, "shape")]
 
 
+def whole_numbers(*numbers: Any) -> list[Any] | None:
+    """The same numbers as integers, if each is a size or a whole number that float32 holds exactly."""
+    if all(isinstance(each, Size) or (abs(each) <= 2**24 and each % 1 == 0) for each in numbers):
+        return [each if isinstance(each, Size) else int(each) for each in numbers]
+    return None
+
+
 def _range_shapes(call: Call) -> list[Extents]:
     kind, bounds = call.output.kind, (call["start"], call["limit"], call["delta"])
     fits = kind.is_float or all(
         isinstance(n, int | Size) and abs(n) <= np.iinfo(kind.dtype).max for n in bounds
     )
     require(fits, f"start, limit and delta must be {kind}, but are {bounds}")
+    whole = None if is_fixed(*bounds) else whole_numbers(*bounds)
+    is_real = kind.is_float and not whole
     with np.errstate(all="ignore"):  # Floats are counted in their own precision, as in LiteRT.
-        start, limit, delta = map(kind.dtype.type, bounds) if kind.is_float else bounds
+        start, limit, delta = map(kind.dtype.type, bounds) if is_real else whole or bounds
         require(delta != 0, "delta must not be zero")
-        steps = (limit - start) / delta if kind.is_float else (limit - start) * (1 if delta > 0 else -1)
+        steps = (limit - start) / delta if is_real else (limit - start) * (1 if delta > 0 else -1)
     require(0 <= steps < math.inf, f"steps of {delta} never lead from {start} to {limit}")
-    return [(math.ceil(steps) if kind.is_float else divide_up(steps, abs(delta)),)]
+    return [(math.ceil(steps) if is_real else divide_up(steps, abs(delta)),)]
 
 
 def _range(call: Call) -> Array:
