@@ -55,3 +55,23 @@ def agreeing(source, *feeds, share=2e-4):
         for pair in zip(run_graph(graph, inputs), expected, strict=True):
             assert_close(*pair, share)
     return graph
+
+
+def assert_gives(source, *cases, tolerance=2e-4):
+    """Each case is inputs and results, which the reference and the CPU must match element by element."""
+    model = nnsched.load(source)
+    with nnsched.Runtime() as runtime:
+        net = runtime.compile_sync(model, shapes=[np.shape(each) for each in cases[0][0]])
+        for inputs, expected in cases:
+            for results in run_graph(model.graph, inputs), net.run_sync(*inputs):
+                for result, wanted in zip(results, expected, strict=True):
+                    np.testing.assert_allclose(result, wanted, tolerance, tolerance, strict=True)
+    return model.graph
+
+
+def agreeing_on_the_cpu(source, *feeds, tolerance=2e-4):
+    """As `agreeing`, but on the CPU too, and element by element."""
+    session = session_of(source)
+    names = [each.name for each in session.get_inputs()]
+    cases = [(inputs, session.run(None, dict(zip(names, inputs, strict=True)))) for inputs in feeds]
+    return assert_gives(source, *cases, tolerance=tolerance)

@@ -14,7 +14,13 @@ from nnsched.graph.structure import check_extent
 from nnsched.model.model import Model
 from nnsched.model.onnx import contributed
 from nnsched.model.onnx.errors import MissingValueError, UnsupportedError, as_bad_data, printable, support
-from nnsched.model.onnx.functions import STANDARD_DOMAINS, by_its_schema, inlined, standard_opset
+from nnsched.model.onnx.functions import (
+    STANDARD_DOMAINS,
+    by_its_schema,
+    check_node_count,
+    inlined,
+    standard_opset,
+)
 from nnsched.model.onnx.operator import Operator, schema_of
 from nnsched.model.onnx.operators import CONVERTERS
 from nnsched.model.onnx.scope import Conversion, Scope
@@ -28,10 +34,11 @@ NEWEST_OPSET = 29
 """A later one may give an operator another meaning."""
 
 
+@np.errstate(all="ignore")  # Weights may be infinite, or fold to that.
 def model_from_onnx(data: bytes, name: str, path: Path | None) -> Model:
     graph, output_names, symbols, allowance = _imported(data, path)
     check_extent(graph)
-    with as_bad_data(), np.errstate(all="ignore"):  # Weights may be infinite, or fold to that.
+    with as_bad_data():
         graph = optimized(graph, allowance)
     graph = _with_output_names(graph, output_names)
     free_axes = tuple(
@@ -51,6 +58,7 @@ def _imported(data: bytes, path: Path | None) -> tuple[Graph, list[str], Symbols
     require(file.graph.output and file.opset_import, "it has no outputs or no opset, so it may be truncated")
     require(opset is None or 0 < opset <= newest, f"it has opset {opset}, and nnsched reads up to {newest}")
     weights, functions = Weights(path, len(data)), {(f.domain, f.name, f.overload): f for f in file.functions}
+    check_node_count(file.graph.node, functions)
     conversion = Conversion(weights, functions, _convert_node)
     scope = Scope(conversion, GraphBuilder(weights.allowance), opset or newest)
     for nodes in (file.graph.node, *(function.node for function in file.functions)):
@@ -140,11 +148,14 @@ def _results(scope: Scope, node: NodeProto) -> Sequence[Value | TensorProto | No
     operator = Operator(scope, node, schema)
     results = CONVERTERS[node.op_type](operator)
     if results is None:
-        return by_its_schema(operator)
-    operator.check_all_read()
+        results = by_its_schema(operator)
+    else:
+        operator.check_all_read()
     results = [results] if isinstance(results, Value) else results
     support(not any(node.output[len(results) :]), f"{node.op_type} with {len(node.output)} outputs")
-    return results
+    return [
+        operator.narrowed(at, each) if isinstance(each, Value) else each for at, each in enumerate(results)
+    ]
 
 
 def _with_output_names(graph: Graph, names: Sequence[str]) -> Graph:

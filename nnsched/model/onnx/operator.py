@@ -1,7 +1,7 @@
 """One node of the file, held against its schema, as converters see it."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 from onnx import AttributeProto, NodeProto, TensorProto, defs, helper
@@ -11,6 +11,7 @@ from nnsched.graph.types import Kind
 from nnsched.model.onnx.errors import UnsupportedError, printable, support
 from nnsched.model.onnx.scope import Scope
 from nnsched.model.onnx.tensors import WIDENED, kind_of
+from nnsched.model.optimize.movement import cast
 from nnsched.model.optimize.values import Value
 
 _WITHOUT_EFFECT = {
@@ -36,6 +37,7 @@ class Operator:
         self.version: int = schema.since_version
         self._declared, self._given = schema.attributes, {each.name: each for each in node.attribute}
         self._unread = self._given.keys() - _WITHOUT_EFFECT
+        self._widens, self._widened = False, set[str]()
         self._check()
 
     def _check(self) -> None:
@@ -77,7 +79,20 @@ class Operator:
         stored = self.scope.stored(names[position])
         if stored and stored.data_type in WIDENED and self.schema.name not in ("Cast", "DequantizeLinear"):
             kind_of(stored.data_type)  # It is refused, since any other result would depend on the width.
-        return self.scope.read(names[position])
+        value = self.scope.read(names[position])
+        if self._widens and value.kind is Kind.FLOAT16:
+            self._widened.add(_type_variable(self.schema.inputs, position))
+            return cast(value, Kind.FLOAT32)
+        return value
+
+    def widen(self) -> None:
+        """From now on float16 inputs read as float32, so that no step of a decomposition overflows."""
+        self._widens = True
+
+    def narrowed(self, position: int, result: Value) -> Value:
+        """An output in the type that it has in the file."""
+        is_wide = _type_variable(self.schema.outputs, position) in self._widened
+        return cast(result, Kind.FLOAT16) if is_wide else result
 
     def input(self, position: int = 0) -> Value:
         value = self.optional(position)
@@ -119,6 +134,26 @@ class Operator:
 
 Converter = Callable[[Operator], Value | Sequence[Value | TensorProto | None] | None]
 """Gives the outputs, or None to leave the operator to its schema's function body."""
+
+
+def widening(converter: Converter) -> Converter:
+    """For an operator that always takes several steps of arithmetic."""
+
+    @wraps(converter)
+    def convert(op: Operator) -> Value | Sequence[Value | TensorProto | None] | None:
+        op.widen()
+        return converter(op)
+
+    return convert
+
+
+def at_least_float32(x: Value) -> Value:
+    return x if x.kind.is_float and x.kind is not Kind.FLOAT16 else cast(x, Kind.FLOAT32)
+
+
+def _type_variable(parameters: Sequence[defs.OpSchema.FormalParameter], position: int) -> str:
+    """Operands that share one have the same element type. The last parameter may repeat."""
+    return parameters[min(position, len(parameters) - 1)].type_str
 
 
 def _python(attribute: AttributeProto) -> Any:

@@ -87,7 +87,10 @@ class Weights:
             offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
         except ValueError:
             raise BadDataError(f"its offset and length in {location!r} must be whole numbers") from None
-        require(length == size, f"it has {length:,} bytes in {location!r}, where its shape needs {size:,}")
+        fits = length in (size, 0)  # Some tools write 0 for a length that they leave to the shape.
+        require(fits, f"it has {length:,} bytes in {location!r}, where its shape needs {size:,}")
+        if not size:
+            return np.empty(0, np.uint8)
         data = self._mapped(location)
         inside = 0 <= offset <= len(data) - size
         require(inside, f"its {size:,} bytes at {offset:,} lie outside {location!r}, which has {len(data):,}")

@@ -27,6 +27,11 @@ def cubic_weights(distance: Array, a: float) -> Array:
     return np.where(d <= 1, ((a + 2) * d - a - 3) * d * d + 1, np.where(d < 2, a * (d - 1) * (d - 2) ** 2, 0))
 
 
+def _check(call: Call) -> None:
+    blends = call["filter"] in (Filter.LINEAR, Filter.CUBIC)
+    require(call.output.kind.is_float or not blends, "integers cannot be blended")
+
+
 def _shapes(call: Call) -> list[Extents]:
     require(call["filter"] in set(Filter) and call["grid"] in set(Grid), "there is no such filter or grid")
     source, size, scale = call.shape()[axis_of(call)], call["size"], call["scale"]
@@ -117,9 +122,7 @@ SIGNATURES = (
             "end": Attr(Param.FLOAT, 1.0),
         },
         types=uniform_types({}, F32, F16, *INTEGERS),
-        check=lambda call: require(
-            call.output.kind.is_float or call["filter"] in range(Filter.LINEAR), "integers cannot be blended"
-        ),
+        check=_check,
         shapes=_shapes,
         reference=_resample,
         work=lambda call: 4 * max(call.output.size, call.input().size),

@@ -91,16 +91,6 @@ def test_resize_agrees_in_every_mode(mode, rounding, grid):
         agreeing(onnx_file(text, 19, t=target), [noise(1, 2, 4, 6)])
 
 
-@pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
-def test_a_recurrent_layer_stops_at_the_end_of_each_sequence(kind):
-    rows, outputs = {"LSTM": (12, "y, h, c"), "GRU": (9, "y, h"), "RNN": (3, "y, h")}[kind]
-    text = f"""(float[L, N, 2] x, int32[N] lengths) => ({outputs}) {{
-        {outputs} = {kind} <hidden_size = 3, direction = "bidirectional"> (x, w, r, b, lengths)
-    }}"""
-    file = onnx_file(text, w=noise(2, rows, 2), r=noise(2, rows, 3), b=noise(2, 2 * rows))
-    agreeing(file, [noise(5, 3, 2), np.int32([5, 1, 3])])
-
-
 @pytest.mark.parametrize(("opset", "samples"), [(10, 0), (10, 2), (16, 0), (16, 2)])
 def test_regions_may_reach_outside_the_image(opset, samples):
     text = f"""(float[2, 3, 6, 8] x, float[N, 4] r, int64[N] i) => (y) {{

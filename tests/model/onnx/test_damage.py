@@ -1,5 +1,6 @@
 """A damaged file ends in a result or in nnsched.Error, and an unsupported one lists all that it needs."""
 
+import contextlib
 import importlib.util
 import random
 
@@ -114,6 +115,7 @@ def with_a_field_changed(data, rng):
     return model.SerializeToString()
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("damaged", [with_bytes_changed, with_a_field_changed])
 @pytest.mark.parametrize("name", FILES)
 def test_damage_ends_in_a_result_or_an_error(name, damaged):
@@ -183,3 +185,29 @@ def test_without_the_extra_the_error_says_how_to_install_it(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(nnsched.Error, match=r'pip install "\.\[onnx\]"'):
         nnsched.load(FILES["image"])
+
+
+def test_too_many_operations_are_refused_before_any_is_converted():
+    """The first node is senseless, so converting it would give another error."""
+    model = parsed("(float[2] x) => (y) { y = Neg (nothing) }")
+    model.graph.node.extend([onnx.helper.make_node("Neg", ["x"], [""])] * 200_000)
+    calls = "b = local.F{0} (a)" + " unused = local.F{0} (a)" * 9
+    functions = "".join(
+        f'<domain: "local", opset_import: ["local" : 1]> F{at} (a) => (b) {{ {calls.format(at + 1)} }}'
+        for at in range(6)
+    )
+    nested = parsed(f"(float[2] x) => (y) {{ z = Neg (nothing) y = local.F0 (x) }} {functions}")
+    for each in model, nested:
+        with pytest.raises(nnsched.BadDataError, match="above the limit of 200,000 operations"):
+            nnsched.load(each.SerializeToString())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("number", [np.nan, np.inf, 0, 1e-45])
+def test_senseless_numbers_raise_no_warning(number):
+    text = (
+        """(int8[1, 1, 2, 2] x) => (y) { y = QLinearConv (x, step, zero, w, one, zero, one, zero, bias) }"""
+    )
+    weights = {"w": np.ones((1, 1, 1, 1), np.int8), "bias": np.int32([7]), "zero": np.int8(0)}
+    with contextlib.suppress(nnsched.Error):
+        load_and_run(onnx_file(text, step=np.float32(number), one=np.float32(1e-30), **weights))

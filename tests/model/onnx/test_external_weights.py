@@ -97,3 +97,17 @@ def test_a_model_from_bytes_has_no_folder(folder, monkeypatch):
     monkeypatch.chdir(folder)
     with pytest.raises(nnsched.BadDataError, match="load the model by its path"):
         nnsched.load(write_model(folder).read_bytes())
+
+
+def test_a_length_of_zero_is_left_to_the_shape(folder):
+    assert np.array_equal(weights_of(write_model(folder, offset=0, length=0)), WEIGHTS)
+
+
+def test_an_empty_tensor_needs_nothing_from_its_file(folder):
+    model = parsed("(float[2] x) => (y) { y = Concat <axis = 0> (x, w) }")
+    tensor = model.graph.initializer.add(name="w", dims=[0], data_type=TensorProto.FLOAT)
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in {"location": "weights.bin", "offset": "4096", "length": "0"}.items():
+        tensor.external_data.add(key=key, value=value)
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    assert np.array_equal(run_graph(nnsched.load(folder / "model.onnx").graph, [noise(2)])[0], noise(2))

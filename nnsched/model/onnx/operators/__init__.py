@@ -21,7 +21,7 @@ from nnsched.model.onnx.operators import (
 )
 
 _BY_FUNCTION_BODY = (
-    "AffineGrid BlackmanWindow Celu CenterCropPad GeGLU HammingWindow HannWindow MeanVarianceNormalization "
+    "AffineGrid BlackmanWindow Celu CenterCropPad GeGLU HammingWindow HannWindow "
     "NegativeLogLikelihoodLoss RMSNormalization RotaryEmbedding Shrink SoftmaxCrossEntropyLoss SwiGLU Swish"
 )
 

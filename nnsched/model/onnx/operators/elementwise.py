@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from nnsched.graph.types import Kind
 from nnsched.model.onnx.errors import support
-from nnsched.model.onnx.operator import Converter, Operator
+from nnsched.model.onnx.operator import Converter, Operator, widening
 from nnsched.model.onnx.operators.hybrid import dynamically_quantized
 from nnsched.model.onnx.tensors import kind_of
 from nnsched.model.optimize.movement import cast
@@ -36,8 +36,11 @@ _COMPARISONS = {
     "Greater": "GREATER",
     "GreaterOrEqual": "GREATER_EQUAL",
 }
-_CLAMPS = {(0, math.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU1"}
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_CLAMPS: dict[tuple[float | None, float | None], str] = {
+    (0, math.inf): "RELU",
+    (0, 6): "RELU6",
+    (-1, 1): "RELU1",
+}
 
 
 def _plain(kind: str, to: Kind | None = None) -> Converter:
@@ -48,23 +51,25 @@ def _pairwise(kind: str) -> Converter:
     return lambda op: reduce(lambda first, second: first.apply(kind, second), op.inputs)
 
 
-def _clamped(x: Value, low: Value | None, high: Value | None) -> Value:
-    """Older opsets spell a missing bound as the largest float."""
-    if low and low.number == -_FLOAT32_MAX:
-        low = None
-    if high and high.number == _FLOAT32_MAX:
-        high = None
-    bounds = low.number if low else -math.inf, high.number if high else math.inf
-    for known, kind in _CLAMPS.items():
-        if x.kind.is_float and bounds == known:
-            return x.apply(kind)
-    x = x.apply("MAXIMUM", low) if low else x
-    return x.apply("MINIMUM", high) if high else x
+def _sum(op: Operator) -> Value:
+    if len(op.node.input) > 2:
+        op.widen()
+    return reduce(Value.__add__, op.inputs)
 
 
 def _clip(op: Operator) -> Value:
+    """A missing bound is the largest finite number, so no infinity gets through."""
     x = op.input()
-    return _clamped(x, op.argument("min", x.kind), op.argument("max", x.kind))
+    low, high = op.argument("min", x.kind), op.argument("max", x.kind)
+    if x.kind.is_float:
+        largest = np.finfo(x.kind.dtype).max
+        low, high = low or x.like(-largest), high or x.like(largest)
+        if kind := _CLAMPS.get((low.number, high.number)):
+            return x.apply(kind)
+        if low.number == 0 and low.rank == 0:  # A layer can take this half on.
+            return x.apply("RELU").apply("MINIMUM", high)
+    x = x.apply("MAXIMUM", low) if low else x
+    return x.apply("MINIMUM", high) if high else x
 
 
 def _hard_sigmoid(op: Operator) -> Value:
@@ -143,10 +148,10 @@ CONVERTERS: dict[str, Converter] = {
     **{name: _plain(name.upper()) for name in _SAME_NAME.split()},
     **{name: _plain(kind) for name, kind in _RENAMED.items()},
     **{name: _plain(kind, Kind.BOOL) for name, kind in _COMPARISONS.items()},
-    "Sum": _pairwise("ADD"),
+    "Sum": _sum,
     "Max": _pairwise("MAXIMUM"),
     "Min": _pairwise("MINIMUM"),
-    "Mean": lambda op: reduce(Value.__add__, op.inputs) / len(op.node.input),
+    "Mean": widening(lambda op: _sum(op) / len(op.node.input)),
     "Mul": lambda op: dynamically_quantized(op) or op.input(0) * op.input(1),
     "Div": _div,
     "Mod": lambda op: op.input().apply("TRUNCATE_MOD" if op["fmod"] else "FLOOR_MOD", op.input(1)),
@@ -162,13 +167,13 @@ CONVERTERS: dict[str, Converter] = {
     "LeakyRelu": lambda op: op.input().apply("LEAKY_RELU", alpha=op["alpha"]),
     "ThresholdedRelu": lambda op: op.input().test("GREATER", op["alpha"]).select(op.input(), 0),
     "Elu": lambda op: op.input().apply("ELU", alpha=op["alpha"]),
-    "Selu": _selu,
+    "Selu": widening(_selu),
     "Gelu": lambda op: op.input().apply(
         "GELU", approximate=op.choice("approximate", "none", "tanh") == "tanh"
     ),
     "HardSigmoid": _hard_sigmoid,
-    "Softsign": lambda op: op.input() / (op.input().apply("ABS") + 1),
-    "Mish": lambda op: op.input() * op.input().apply("SOFTPLUS").apply("TANH"),
+    "Softsign": widening(lambda op: op.input() / (op.input().apply("ABS") + 1)),
+    "Mish": widening(lambda op: op.input() * op.input().apply("SOFTPLUS").apply("TANH")),
     "Cast": lambda op: _cast(op, kind_of(op["to"])),
     "CastLike": lambda op: _cast(op, op.input(1).kind),
     "Identity": lambda op: op.input(),

@@ -69,13 +69,14 @@ def _gather_nd(op: Operator) -> Value:
 
 
 def _scattered(op: Operator, kind: str, **attrs: Any) -> Value:
-    (data, indices, updates), name = op.inputs, "none"
-    if op["reduction"]:
-        name = op.choice("reduction", "none", "add", "mul", "max", "min", "mean")
+    name = op.choice("reduction", "none", "add", "mul", "max", "min", "mean") if op["reduction"] else "none"
+    if name in ("add", "mul", "mean"):
+        op.widen()
+    data, indices, updates = op.inputs
     combine = int(Combine[{"none": "replace", "mean": "add"}.get(name, name).upper()])
     if name != "mean":
         return data.apply(kind, indices, updates, combine=combine, **attrs)
-    wide = Kind.FLOAT32 if data.kind.is_float else Kind.INT64
+    wide = data.kind if data.kind.is_float else Kind.INT64
     ones = [filled(shape(each), op.builder.constant(1, wide)) for each in (data, updates)]
     sums, counts = (
         start.apply(kind, indices, more, combine=combine, **attrs)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from nnsched.core.errors import require
+from nnsched.graph.types import Kind
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.operators.generation import positions
 from nnsched.model.optimize import extents
@@ -81,12 +82,22 @@ def _expand(op: Operator) -> Value:
     return x.apply("BROADCAST_TO", shape=shape(x).apply("BROADCAST_ARGS", target))
 
 
+def _clamped_starts(x: Value, starts: Value, steps: Value, axes: Value) -> Value:
+    """Going backwards from before the first element, ONNX takes that element, where Python takes none."""
+    forwards = steps.array is not None and steps.array.min(initial=1) > 0
+    if forwards or (starts.array is not None and starts.array.min(initial=0) >= -1):
+        return starts
+    dims = shape(x).apply("GATHER", cast(axes, Kind.INT64).apply("FLOOR_MOD", x.rank))
+    return cast(starts, Kind.INT64).apply("MAXIMUM", -dims)
+
+
 def _slice(op: Operator) -> Value:
     x, starts, ends = op.input(), op.needed("starts"), op.needed("ends")
     (count,) = op.extents(starts, "list of starts")
     require(count <= x.rank, f"it has {count} starts for rank {x.rank}")
     steps = op.argument("steps") or op.builder.constant([1] * count)
     axes = op.argument("axes") or op.builder.constant(range(count))
+    starts = _clamped_starts(x, starts, steps, axes)
     if all(each.array is not None for each in (starts, ends, steps, axes)):
         named, *bounds = (op.known(each, "bounds") for each in (axes, starts, ends, steps))
         return sliced(x, {axis: slice(*each) for axis, *each in zip(named, *bounds, strict=True)})

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from nnsched.core.errors import require
 from nnsched.graph.types import Kind
 from nnsched.model.onnx.errors import support
-from nnsched.model.onnx.operator import Converter, Operator
+from nnsched.model.onnx.operator import Converter, Operator, at_least_float32, widening
 from nnsched.model.onnx.operators.generation import positions
 from nnsched.model.optimize.movement import (
     cast,
@@ -22,12 +22,12 @@ from nnsched.ops.numeric import normalized_axis
 
 
 def _by_channel(vector: Value, like: Value) -> Value:
-    return cast(expanded(vector, *range(1, like.rank - 1)), like.kind)
+    """Before opset 9 there may be a number for each position as well."""
+    return cast(expanded(vector, *range(vector.rank, like.rank - 1)), like.kind)
 
 
 def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
-    """The mean, the differences from it, and the variance. In float32, since squares overflow float16."""
-    x = cast(x, Kind.FLOAT32)
+    """The mean, the differences from it, and the variance."""
     mean = x.apply("MEAN", axes=axes, keep_dims=1)
     centred = x - mean
     return mean, centred, (centred * centred).apply("MEAN", axes=axes, keep_dims=1)
@@ -35,12 +35,13 @@ def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
 
 def _standardized(x: Value, axes: Sequence[int], epsilon: float) -> Value:
     _, centred, variance = _moments(x, axes)
-    return cast(centred * (variance + epsilon).apply("RSQRT"), x.kind)
+    return centred * (variance + epsilon).apply("RSQRT")
 
 
 def _batch(op: Operator) -> list[Value]:
     x, *parameters = op.inputs
-    scale, bias, mean, variance = (cast(each, Kind.FLOAT32) for each in parameters)
+    scale, bias, mean, variance = (cast(each, x.kind) for each in parameters)
+    require(op["spatial"] == 0 or scale.rank == 1, f"scale must have rank 1, but is {scale.type}")
     running, momentum = [], op["momentum"]
     if op["training_mode"]:
         axes = (0, *range(2, x.rank))
@@ -77,12 +78,20 @@ def _layer(op: Operator) -> list[Value]:
     if whole and all(dim == own or (own != 1 and not isinstance(dim, int)) for dim, own in pairs):
         y = x.apply("LAYER_NORMALIZATION", scale, bias, epsilon=epsilon)
     else:
+        op.widen()
+        x, scale, bias = op.input(), op.input(1), op.optional(2)
         y = _standardized(x, axes, epsilon) * scale
         y = y + bias if bias else y
     if not op.wants(1) and not op.wants(2):
         return [y]
-    mean, _, variance = _moments(x, axes)
-    return [y, mean, (variance + epsilon).apply("RSQRT")]
+    mean, _, variance = _moments(at_least_float32(x), axes)
+    return [y, *(cast(each, Kind.FLOAT32) for each in (mean, (variance + epsilon).apply("RSQRT")))]
+
+
+def _mean_variance(op: Operator) -> Value:
+    """Its function body subtracts the squared mean from the mean square, which cancels."""
+    _, centred, variance = _moments(op.input(), op["axes"])
+    return centred / (variance.apply("SQRT") + 1e-9)
 
 
 def _lp(op: Operator) -> Value:
@@ -121,11 +130,12 @@ def _along_axis(function: Callable[[Value, int], Value]) -> Converter:
 
 
 CONVERTERS: dict[str, Converter] = {
-    "BatchNormalization": _batch,
-    "InstanceNormalization": _instance,
-    "GroupNormalization": _group,
+    "BatchNormalization": widening(_batch),
+    "InstanceNormalization": widening(_instance),
+    "GroupNormalization": widening(_group),
     "LayerNormalization": _layer,
-    "LpNormalization": _lp,
+    "LpNormalization": widening(_lp),
+    "MeanVarianceNormalization": widening(_mean_variance),
     "LRN": _local_response,
     "Softmax": _along_axis(lambda x, axis: x.apply("SOFTMAX", axis=axis)),
     "LogSoftmax": _along_axis(lambda x, axis: x.apply("LOG_SOFTMAX", axis=axis)),

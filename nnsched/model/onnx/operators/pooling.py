@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 from nnsched.graph.types import Kind
 from nnsched.model.onnx.errors import support
-from nnsched.model.onnx.operator import Converter, Operator
+from nnsched.model.onnx.operator import Converter, Operator, widening
 from nnsched.model.onnx.operators.generation import filled, positions
 from nnsched.model.onnx.windows import (
     Window,
@@ -90,6 +90,8 @@ def _average_pool(op: Operator) -> Value:
     # ONNX's own cases and ONNX Runtime divide such a pool's last window by different counts.
     disputed = op["count_include_pad"] and op["ceil_mode"] and max(op["dilations"] or [1]) > 1
     support(not disputed, "AveragePool with dilations, ceil_mode and count_include_pad together")
+    if len(op["kernel_shape"]) > 2 or max(op["dilations"] or [1]) > 1:
+        op.widen()
     return _pooled(op, op.input(), Statistic.MEAN_WITH_PADDING if op["count_include_pad"] else Statistic.MEAN)
 
 
@@ -133,8 +135,8 @@ CONVERTERS: dict[str, Converter] = {
     "MaxUnpool": _max_unpool,
     "RoiAlign": _roi_align,
     "AveragePool": _average_pool,
-    "LpPool": lambda op: _pooled(op, _powers(op), Statistic.SUM).apply("POW", 1 / op["p"]),
+    "LpPool": widening(lambda op: _pooled(op, _powers(op), Statistic.SUM).apply("POW", 1 / op["p"])),
     "GlobalMaxPool": lambda op: _global("REDUCE_MAX", op.input()),
     "GlobalAveragePool": lambda op: _global("MEAN", op.input()),
-    "GlobalLpPool": lambda op: _global("REDUCE_SUM", _powers(op)).apply("POW", 1 / op["p"]),
+    "GlobalLpPool": widening(lambda op: _global("REDUCE_SUM", _powers(op)).apply("POW", 1 / op["p"])),
 }

@@ -37,6 +37,10 @@ def _dense(x: Value, weights: Value, bias: Value | None) -> Value:
 
 
 def _gemm(op: Operator) -> Value:
+    addend = op.optional(2)
+    is_layer = not addend or (op["beta"] == 1 and addend.type.rank == 1 and _are_weights(op.input(1)))
+    if op["alpha"] != 1 or not is_layer:
+        op.widen()
     x, y, addend, alpha, beta = op.input(0), op.input(1), op.optional(2), op["alpha"], op["beta"]
     require(y.type.rank in (2, None), f"the second factor must have rank 2, but is {y.type}")
     support(x.kind.is_float or alpha % 1 == beta % 1 == 0, "Gemm of integers with a fractional alpha or beta")
@@ -55,6 +59,9 @@ def _gemm(op: Operator) -> Value:
 
 def _einsum(op: Operator) -> Value:
     left, arrow, right = op["equation"].replace(" ", "").partition("->")
+    lone = {label for label in left if label.isalpha() and left.count(label) == 1}
+    if len(op.node.input) > 2 or (arrow and lone - set(right)):  # It takes more than one sum.
+        op.widen()
     terms = [_labelled(value, text) for value, text in zip(op.inputs, left.split(","), strict=True)]
     labels = [label for _, own in terms for label in own]
     dots = sorted({label for label in labels if label.isdigit()}, reverse=True)

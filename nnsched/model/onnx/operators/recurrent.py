@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from nnsched.core.errors import require
 from nnsched.graph.types import Kind, TensorType
-from nnsched.model.onnx.errors import support
+from nnsched.model.onnx.errors import printable, support
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.operators.generation import filled, positions
 from nnsched.model.onnx.quantized import as_floats
@@ -23,6 +24,7 @@ from nnsched.model.optimize.movement import (
     transposed,
 )
 from nnsched.model.optimize.values import Value
+from nnsched.ops.families.cells import FUNCTIONS, Cell
 from nnsched.ops.recurrence import CellActivation
 
 _SATURATING = 1e30
@@ -32,6 +34,24 @@ _RNN_ACTIVATIONS = {
     "Relu": CellActivation.RELU,
     "Sigmoid": CellActivation.SIGMOID,
 }
+
+
+_USUAL = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
+_PARAMETERS = {
+    "Affine": (1.0, 0.0),
+    "Elu": (1.0,),
+    "HardSigmoid": (0.2, 0.5),
+    "LeakyRelu": (0.01,),
+    "ScaledTanh": (1.0, 1.0),
+    "ThresholdedRelu": (1.0,),
+}
+"""The default alpha and beta of the activations that take them."""
+
+
+class _Activation(NamedTuple):
+    name: str
+    alpha: float = 0.0
+    beta: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +67,7 @@ class _Pass:
     states: list[Value]
     ended: Value | None
     """[steps, batch, 1]: whether the sequence is over by this step."""
-    activations: list[str]
+    activations: list[_Activation]
 
     @property
     def output_types(self) -> list[TensorType]:
@@ -62,18 +82,48 @@ def _parts(stacked: Value, count: int) -> list[Value]:
     return [sliced(stacked, {0: slice(at * size, (at + 1) * size)}) for at in range(count)]
 
 
+def _activations(op: Operator, ways: int) -> list[_Activation]:
+    """Those of all directions. Each takes the next alpha and beta only if it has a use for them."""
+    usual = _USUAL[op.schema.name] * ways
+    names = usual if op.is_default("activations") else op["activations"]
+    require(len(names) >= len(usual), f"it needs {len(usual)} activations, not {len(names)}")
+    spellings, activations = {name.lower(): name for name in FUNCTIONS}, []
+    supplies = iter(op["activation_alpha"] or ()), iter(op["activation_beta"] or ())
+    for given in names[: len(usual)]:
+        support(given.lower() in spellings, f"{op.schema.name} with the activation {printable(given)}")
+        name = spellings[given.lower()]
+        activations.append(_Activation(name, *map(next, supplies, _PARAMETERS.get(name, ()))))
+    return activations
+
+
+def _is_unusual(op: Operator, layer: _Pass, *names: str) -> bool:
+    """Whether it is beyond the operations that have kernels."""
+    own = tuple(each.name for each in layer.activations)
+    return own != names or op["clip"] is not None or bool(op["input_forget"])
+
+
+def _general(op: Operator, layer: _Pass, cell: Cell) -> list[Value]:
+    sums = layer.x.apply("FULLY_CONNECTED", layer.weights, layer.biases[0], keep_dims=True)
+    parameters = sums.like([each[1:] for each in layer.activations])
+    state, cell_state = (*layer.states, None)[:2]
+    return op.builder.apply_many(
+        "RECURRENCE",
+        [sums, layer.recurrent, layer.biases[1], parameters, state, cell_state, layer.peepholes, layer.ended],
+        layer.output_types,
+        cell=cell,
+        functions=[list(FUNCTIONS).index(each.name) for each in layer.activations],
+        clip=op["clip"],
+    )
+
+
 def _lstm(op: Operator, layer: _Pass) -> list[Value]:
     """ONNX orders the gates input, output, forget, cell; NNAPI input, forget, cell, output."""
-    support(
-        layer.activations in ([], ["Sigmoid", "Tanh", "Tanh"]), "LSTM with other than the usual activations"
-    )
+    if _is_unusual(op, layer, "Sigmoid", "Tanh", "Tanh"):
+        return _general(op, layer, Cell.COUPLED_LSTM if op["input_forget"] else Cell.LSTM)
     x, weights = layer.x, layer.weights
-    if (
-        layer.ended
-    ):  # One more feature shuts the input gate and opens the forget gate, so that the cell holds.
-        holding = np.repeat([-1, 0, 1, 0], weights.type.extents[0] // 4)[:, None] * min(
-            _SATURATING, np.finfo(x.kind.dtype).max.item() / 2
-        )
+    if layer.ended:
+        # One more feature shuts the input gate and opens the forget gate, so that the cell holds.
+        holding = np.repeat([-1, 0, 1, 0], weights.type.extents[0] // 4)[:, None] * _SATURATING
         x, weights = joined([x, cast(layer.ended, x.kind)], 2), joined([weights, x.like(holding)], 1)
     stacks = (_parts(each, 4) for each in (weights, layer.recurrent, layer.biases[0] + layer.biases[1]))
     inputs, recurrent, biases = ([parts[at] for at in (0, 2, 3, 1)] for parts in stacks)
@@ -85,7 +135,8 @@ def _lstm(op: Operator, layer: _Pass) -> list[Value]:
 
 
 def _gru(op: Operator, layer: _Pass) -> list[Value]:
-    support(layer.activations in ([], ["Sigmoid", "Tanh"]), "GRU with other than the usual activations")
+    if _is_unusual(op, layer, "Sigmoid", "Tanh"):
+        return _general(op, layer, Cell.GRU_RESET_AFTER if op["linear_before_reset"] else Cell.GRU)
     gates = layer.x.apply("FULLY_CONNECTED", layer.weights, layer.biases[0], keep_dims=True)
     operands = [gates, layer.recurrent, layer.biases[1], *layer.states]
     return op.builder.apply_many(
@@ -94,8 +145,9 @@ def _gru(op: Operator, layer: _Pass) -> list[Value]:
 
 
 def _rnn(op: Operator, layer: _Pass) -> list[Value]:
-    name = (layer.activations or ["Tanh"])[0]
-    support(name in _RNN_ACTIVATIONS, f"RNN with the activation {name!r}")
+    name = layer.activations[0].name
+    if name not in _RNN_ACTIVATIONS or _is_unusual(op, layer, name):
+        return _general(op, layer, Cell.RNN)
     operands = [
         layer.x,
         layer.weights,
@@ -116,17 +168,19 @@ def _pass(op: Operator, x: Value, way: int, ways: int, states: int, ended: Value
     for given in map(op.optional, range(5, 5 + states)):
         zeros = filled(joined([expanded(extent(x, 1), 0), op.builder.constant([units])], 0), x.like(0))
         initial.append(picked(given, op["layout"] or 0, way) if given else zeros)
-    names = [] if op.is_default("activations") else [name.capitalize() for name in op["activations"]]
-    own = names[way * len(names) // ways : (way + 1) * len(names) // ways]
+    count = len(_USUAL[op.schema.name])
+    own = _activations(op, ways)[way * count : (way + 1) * count]
     return _Pass(x, weights, recurrent, biases, peepholes and picked(peepholes, 0, way), initial, ended, own)
 
 
 def _recurrent(cell: Callable[[Operator, _Pass], list[Value]], states: int) -> Converter:
     def convert(op: Operator) -> list[Value]:
+        op.widen()
         direction = op.choice("direction", "forward", "reverse", "bidirectional")
         backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
         x, lengths = transposed(op.input(), (1, 0, 2) if op["layout"] else (0, 1, 2)), _lengths(op)
         ended = lengths and expanded(expanded(positions(extent(x, 0)), 1).test("GREATER_EQUAL", lengths), 2)
+        x = ended.select(0, x) if ended else x  # Padding may hold NaN, which a shut gate would not stop.
 
         def turned(sequence: Value, backward: bool) -> Value:
             if backward and lengths:
@@ -140,6 +194,7 @@ def _recurrent(cell: Callable[[Operator, _Pass], list[Value]], states: int) -> C
                 sequence = ended.select(0, sequence)
                 places = joined([expanded(each, 1) for each in (lengths, positions(extent(x, 1)))], 1)
                 last[0] = padded(sequence, {0: (1, 0)}).apply("GATHER_ND", places)
+                last[1:] = [expanded(lengths, 1).test("EQUAL", 0).select(0, each) for each in last[1:]]
             results.append([expanded(turned(sequence, backward), 1), *(expanded(each, 0) for each in last)])
         sequence, *last = (joined(both, both[0].rank - 3) for both in zip(*results, strict=True))
         if op["layout"]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from nnsched.graph.types import Kind
-from nnsched.model.onnx.operator import Converter, Operator
+from nnsched.model.onnx.operator import Converter, Operator, at_least_float32, widening
 from nnsched.model.optimize.movement import cast, expanded, extent
 from nnsched.model.optimize.values import Value
 from nnsched.ops.numeric import normalized_axis
@@ -25,15 +25,14 @@ def _reduction(
 ) -> Converter:
     def convert(op: Operator) -> Value:
         result = _reduced(op, kind, before(op.input()))
-        real = result if result.kind.is_float else cast(result, Kind.FLOAT32)
-        return cast(real.apply(after), result.kind) if after else result
+        return cast(at_least_float32(result).apply(after), result.kind) if after else result
 
     return convert
 
 
 def _log_sum_exp(op: Operator) -> Value:
     """Less the largest finite value, so that no exponential overflows."""
-    x = cast(op.input(), Kind.FLOAT32)
+    x = at_least_float32(op.input())
     finite = x.apply("ABS").test("LESS", float("inf")).select(x, float("-inf"))
     peaks = (_reduced(op, "REDUCE_MAX", finite, keep=keep) for keep in (True, False))
     spread, peak = (each.test("GREATER", float("-inf")).select(each, 0) for each in peaks)
@@ -65,9 +64,9 @@ CONVERTERS: dict[str, Converter] = {
     "ReduceMax": _reduction("REDUCE_MAX"),
     "ReduceMin": _reduction("REDUCE_MIN"),
     "ReduceL1": _reduction("REDUCE_SUM", lambda x: x.apply("ABS")),
-    "ReduceL2": _reduction("REDUCE_SUM", lambda x: x * x, "SQRT"),
-    "ReduceSumSquare": _reduction("REDUCE_SUM", lambda x: x * x),
-    "ReduceLogSum": _reduction("REDUCE_SUM", after="LOG"),
+    "ReduceL2": widening(_reduction("REDUCE_SUM", lambda x: x * x, "SQRT")),
+    "ReduceSumSquare": widening(_reduction("REDUCE_SUM", lambda x: x * x)),
+    "ReduceLogSum": widening(_reduction("REDUCE_SUM", after="LOG")),
     "ReduceLogSumExp": _log_sum_exp,
     "ArgMax": _position("ARGMAX"),
     "ArgMin": _position("ARGMIN"),

@@ -5,7 +5,7 @@ from typing import Any
 
 from nnsched.core.errors import BadDataError, require
 from nnsched.graph.types import Kind
-from nnsched.model.onnx.operator import Converter, Operator
+from nnsched.model.onnx.operator import Converter, Operator, widening
 from nnsched.model.optimize.extents import shape_of
 from nnsched.model.optimize.movement import cast, extent, inverse, moved_axis, picked, transposed
 from nnsched.model.optimize.values import Value
@@ -51,7 +51,7 @@ def _targets(op: Operator, x: Value) -> dict[int, _Target]:
 
 
 def _modes(op: Operator) -> tuple[Filter, Grid]:
-    """Before opset 11 there was one grid, and one way to round."""
+    """Before opset 11 there was one grid, and no choice of rounding."""
     mode = op.choice("mode", "nearest", "linear", "cubic")
     rounding, grid = op["nearest_mode"] or "floor", op["coordinate_transformation_mode"] or "asymmetric"
     names = (rounding if mode == "nearest" else mode).upper(), grid.upper()
@@ -74,9 +74,12 @@ def _resize(op: Operator) -> Value:
     shifts = region or grid is Grid.TF_HALF_PIXEL_FOR_NN
     changed = {axis: each for axis, each in targets.items() if shifts or not _is_kept(x, axis, each)}
     exact = cast(x, Kind.FLOAT32) if x.kind in (Kind.INT8, Kind.UINT8) else x
-    if not options["antialias"] and (result := _as_image(exact, changed, filter_, grid)):
+    is_uniform = all(_filter_for(op, filter_, each) == filter_ for each in changed.values())
+    if is_uniform and not options["antialias"] and (result := _as_image(exact, changed, filter_, grid)):
         return cast(result, x.kind)
     real = x if filter_ < Filter.LINEAR or x.kind.is_float else cast(x, Kind.FLOAT32)
+    if filter_ >= Filter.LINEAR and x.kind is Kind.FLOAT16:
+        real = cast(x, Kind.FLOAT32)
     for at, (axis, target) in enumerate(targets.items()):
         if region:
             options |= {"start": picked(region, 0, at), "end": picked(region, 0, at + len(targets))}
@@ -86,11 +89,19 @@ def _resize(op: Operator) -> Value:
                 axis=axis,
                 size=target.size,
                 scale=target.scale,
-                filter=filter_,
+                filter=_filter_for(op, filter_, target),
                 grid=grid,
                 **options,
             )
     return cast(real, x.kind)
+
+
+def _filter_for(op: Operator, filter_: Filter, target: _Target) -> Filter | Value:
+    """Opset 10 does not say which element is nearest. ONNX Runtime rounds up along an axis that shrinks."""
+    if op.version != 10 or filter_ is not Filter.FLOOR or not target.scale:
+        return filter_
+    chosen = target.scale.test("LESS", 1).select(op.builder.constant(Filter.CEIL), Filter.FLOOR)
+    return chosen if chosen.number is None else Filter(int(chosen.number))
 
 
 def _is_kept(x: Value, axis: int, target: _Target) -> bool:
@@ -150,4 +161,8 @@ def _grid_sample(op: Operator) -> Value:
     )
 
 
-CONVERTERS: dict[str, Converter] = {"Resize": _resize, "Upsample": _resize, "GridSample": _grid_sample}
+CONVERTERS: dict[str, Converter] = {
+    "Resize": _resize,
+    "Upsample": _resize,
+    "GridSample": widening(_grid_sample),
+}

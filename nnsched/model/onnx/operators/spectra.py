@@ -2,7 +2,7 @@
 
 from nnsched.core.errors import require
 from nnsched.graph.types import Kind
-from nnsched.model.onnx.operator import Converter, Operator
+from nnsched.model.onnx.operator import Converter, Operator, widening
 from nnsched.model.onnx.operators.generation import positions
 from nnsched.model.optimize.movement import cast, expanded, extent, reshaped
 from nnsched.model.optimize.values import Value
@@ -36,4 +36,4 @@ def _stft(op: Operator) -> Value:
     return frames.apply("DFT", axis=2, length=length, onesided=bool(op["onesided"]))
 
 
-CONVERTERS: dict[str, Converter] = {"DFT": _dft, "STFT": _stft}
+CONVERTERS: dict[str, Converter] = {"DFT": _dft, "STFT": widening(_stft)}
