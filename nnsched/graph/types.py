@@ -30,10 +30,12 @@ class Kind(Enum):
     QSYMM16 = "qsymm16", np.int16  # TENSOR_QUANT16_SYMM
     QUINT16 = "quint16", np.uint16  # TENSOR_QUANT16_ASYMM
     # NNAPI has no tensors of the rest.
+    FLOAT64 = "float64", np.float64
     INT64 = "int64", np.int64
     INT16 = "int16", np.int16
     INT8 = "int8", np.int8
     UINT32 = "uint32", np.uint32
+    UINT16 = "uint16", np.uint16
     UINT8 = "uint8", np.uint8
 
     def __init__(self, label: str, scalar: type) -> None:
@@ -46,7 +48,9 @@ class Kind(Enum):
         return self.label
 
 
-NNAPI_KINDS = frozenset(kind for kind in Kind if kind.is_float or kind.is_quantized) | {Kind.INT32, Kind.BOOL}
+NNAPI_KINDS = frozenset(
+    {Kind.FLOAT32, Kind.FLOAT16, Kind.INT32, Kind.BOOL, *(kind for kind in Kind if kind.is_quantized)}
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,8 +16,8 @@ from nnsched.ops.signature import Attr, Call, Param, Types
 
 F32, F16, I32, I64, BOOL = Kind.FLOAT32, Kind.FLOAT16, Kind.INT32, Kind.INT64, Kind.BOOL
 QU8, QI8, QS8, QC8 = Kind.QUINT8, Kind.QINT8, Kind.QSYMM8, Kind.QCHANNEL8
-QS16, QU16 = Kind.QSYMM16, Kind.QUINT16
-INTEGERS = (I32, I64, Kind.INT16, Kind.INT8, Kind.UINT32, Kind.UINT8)
+QS16, QU16, F64 = Kind.QSYMM16, Kind.QUINT16, Kind.FLOAT64
+INTEGERS = (I32, I64, Kind.INT16, Kind.INT8, Kind.UINT32, Kind.UINT16, Kind.UINT8)
 QUANTIZED = (QU8, QI8, QS16)
 """The kinds in which models hold quantised activations."""
 
@@ -44,10 +44,14 @@ def activation_range(call: Call) -> tuple[float, float]:
 
 
 def real(stored: Array, type_: TensorType) -> Array:
-    """Values to compute with: float64 if quantised, float32 for floats, and integers as they are."""
+    """Values to compute with: float64 if quantised, float32 for float16, and others as they are."""
     if type_.kind.is_quantized:
         return dequantize(stored, type_)
-    return stored.astype(np.float32, copy=False) if type_.kind.is_float else stored
+    return without_float16(stored)
+
+
+def without_float16(values: Array) -> Array:
+    return values.astype(np.float32) if values.dtype == np.float16 else values
 
 
 def store(values: Array, type_: TensorType) -> Array:
@@ -69,8 +73,12 @@ def normalized_axis(axis: int, rank: int) -> int:
 
 
 def uniform_types(levels: Mapping[Kind, FeatureLevel], *beyond: Kind) -> list[Types]:
-    """Rows whose operands all have one kind: NNAPI's with their levels, then any others in `beyond`."""
-    return [Types((kind,), (kind,), levels.get(kind)) for kind in dict.fromkeys((*levels, *beyond))]
+    """Rows whose operands all have one kind: NNAPI's with their levels, then any others in `beyond`.
+
+    Whatever takes float32 takes float64 too.
+    """
+    kinds = (*levels, *beyond, *([F64] if F32 in (*levels, *beyond) else []))
+    return [Types((kind,), (kind,), levels.get(kind)) for kind in dict.fromkeys(kinds)]
 
 
 def same_shape(call: Call) -> list[Extents]:

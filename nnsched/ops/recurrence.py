@@ -10,6 +10,7 @@ import numpy as np
 from nnsched.core.errors import require
 from nnsched.core.levels import L3, L4, FeatureLevel
 from nnsched.graph.types import Array, Extents
+from nnsched.ops.numeric import without_float16
 from nnsched.ops.operands import Operands
 from nnsched.ops.signature import Attr, Call, Param
 
@@ -48,8 +49,8 @@ def cell_activation(call: Call) -> CellActivation:
 
 
 def widened(arrays: Sequence[Array | None]) -> dict[int, Array]:
-    """The inputs that are present, by position, in float32."""
-    return {at: array.astype(np.float32, copy=False) for at, array in enumerate(arrays) if array is not None}
+    """The inputs that are present, by position, with float16 as float32."""
+    return {at: without_float16(array) for at, array in enumerate(arrays) if array is not None}
 
 
 @dataclass(frozen=True, slots=True)

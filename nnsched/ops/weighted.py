@@ -11,6 +11,7 @@ from nnsched.graph.types import Array
 from nnsched.ops.numeric import (
     F16,
     F32,
+    F64,
     I32,
     I64,
     QC8,
@@ -35,7 +36,7 @@ def weighted_types(*, per_channel: bool = True) -> tuple[Types, ...]:
         Types((QI8, QC8, I32), (QI8,), L4 if per_channel else None),
         *(Types((QS16, weights, bias), (QS16,), None) for weights in (QI8, QC8) for bias in (I64, I32)),
         *(Types((F32, weights, F32), (F32,), None) for weights in (QI8, QS8, QC8, QU8)),  # Hybrid.
-        Types((I32, I32, I32), (I32,), None),
+        *(Types((kind,) * 3, (kind,), None) for kind in (I32, F64)),
     )
 
 
@@ -73,7 +74,7 @@ def check_bias(call: Call, channels: int) -> None:
 
 def factors(call: Call, data: Array, weights: Array) -> tuple[Array, Array]:
     """Data and weights to multiply. Quantised ones stay whole numbers, so that their sums are exact."""
-    exact = np.float32 if call.input().kind.is_float else np.float64
+    exact = np.float32 if call.input().kind in (F32, F16) else np.float64
     return data.astype(exact) - call.input(0).zero_point, weights.astype(exact) - call.input(1).zero_point
 
 

@@ -48,7 +48,7 @@ def _objection(site: Site) -> str | None:
     if not is_concrete(call) or not all(type_.is_static for type_ in call.outputs):
         return "its shapes are not known before the run, so its launches cannot be captured"
     if not is_workable(call):
-        return "one of its tensors is empty"
+        return "one of its tensors is empty or of float64"
     if any(type_ and type_.nbytes > MAX_BYTES for type_ in (*call.inputs, *call.outputs)):
         return f"one of its tensors has more than {MAX_BYTES >> 30} GiB"
     if layer.is_layer(site):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnsched.graph.graph import Graph, Operation
-from nnsched.graph.types import Array, TensorType
+from nnsched.graph.types import Array, Kind, TensorType
 from nnsched.kernels.simd import target
 from nnsched.ops.calls import call_of, is_concrete
 from nnsched.ops.signature import Call
@@ -46,9 +46,11 @@ def site_of(graph: Graph, operation: Operation) -> Site:
 
 
 def is_workable(call: Call) -> bool:
-    """Whether all is known of the call, and none of its tensors is empty."""
+    """Whether all is known of the call, and none of its tensors is empty or of float64."""
     types = filter(None, (*call.inputs, *call.outputs))
-    return is_concrete(call) and all(type_.is_static and type_.size for type_ in types)
+    return is_concrete(call) and all(
+        type_.is_static and type_.size and type_.kind is not Kind.FLOAT64 for type_ in types
+    )
 
 
 def is_real(type_: TensorType | None) -> bool:

@@ -17,12 +17,14 @@ from nnsched.model.optimize.values import Allowance
 KINDS: dict[int, Kind] = {
     TensorProto.FLOAT: Kind.FLOAT32,
     TensorProto.FLOAT16: Kind.FLOAT16,
+    TensorProto.DOUBLE: Kind.FLOAT64,
     TensorProto.BOOL: Kind.BOOL,
     TensorProto.INT8: Kind.INT8,
     TensorProto.INT16: Kind.INT16,
     TensorProto.INT32: Kind.INT32,
     TensorProto.INT64: Kind.INT64,
     TensorProto.UINT8: Kind.UINT8,
+    TensorProto.UINT16: Kind.UINT16,
     TensorProto.UINT32: Kind.UINT32,
 }
 CODES = {kind: code for code, kind in KINDS.items()}
@@ -63,7 +65,7 @@ class Weights:
         shape = tuple(tensor.dims)
         require(len(shape) <= MAX_RANK, f"rank {len(shape)} is above the limit of {MAX_RANK}")
         require(min(shape, default=0) >= 0, f"its shape {list(shape)} has a negative extent")
-        if tensor.data_type not in (TensorProto.DOUBLE, TensorProto.BFLOAT16):
+        if tensor.data_type != TensorProto.BFLOAT16:
             constant_kind(tensor.data_type)
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
         size = math.prod(extent for extent in shape if extent) * dtype.itemsize

@@ -1,14 +1,12 @@
 """The windows of convolutions and pools, and the channels-last images that they slide over."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from nnsched.core.errors import require
-from nnsched.model.onnx.errors import support
 from nnsched.model.onnx.operator import Operator
-from nnsched.model.optimize.extents import Dim
-from nnsched.model.optimize.movement import expanded, squeezed, transposed
+from nnsched.model.optimize.movement import expanded, extent, joined, reshaped, squeezed, transposed
 from nnsched.model.optimize.values import Value
 
 
@@ -54,15 +52,34 @@ def windows_of(op: Operator, taps: Sequence[int]) -> list[Window]:
     return [Window(*each) for each in zip(*columns, strict=True)]
 
 
-def with_same_padding(op: Operator, windows: Sequence[Window], dims: Sequence[Dim]) -> list[Window]:
-    scheme, result = padding_scheme(op), []
-    for window, dim in zip(windows, dims, strict=True):
-        if scheme.startswith("SAME"):
-            support(isinstance(dim, int) or window.stride == 1, f"{scheme} with strides on unknown extents")
+def with_same_padding(x: Value, windows: Sequence[Window], scheme: str) -> tuple[Value, list[Window]]:
+    """Padding that depends on an open extent is added to the input, and any other to the windows."""
+    result, margins = [], {}
+    for axis, (window, dim) in enumerate(zip(windows, x.dims[2:], strict=True), 2):
+        if isinstance(dim, int) or window.stride == 1:
             overhang = (dim - 1) % window.stride if isinstance(dim, int) else 0
             window = window.padded_by(max(0, window.span - 1 - overhang), scheme)
+        else:
+            total = window.span - 1 - (extent(x, axis) - 1).apply("FLOOR_MOD", window.stride)
+            margins[axis] = halves(total.apply("MAXIMUM", 0), scheme)
         result.append(window)
-    return result
+    return padded_late(x, margins), result
+
+
+def halves(total: Value, scheme: str) -> tuple[Value, Value]:
+    """As `Window.padded_by`, for a total that only a run knows."""
+    before = (total if scheme == "SAME_UPPER" else total + 1) / 2
+    return before, total - before
+
+
+def padded_late(x: Value, margins: Mapping[int, tuple[Value, Value]]) -> Value:
+    """With zeros, by amounts that only a run knows."""
+    if not margins:
+        return x
+    pairs = [margins.get(axis, (x.builder.constant(0),) * 2) for axis in range(x.rank)]
+    table = reshaped(joined([expanded(each, 0) for pair in pairs for each in pair], 0), (x.rank, 2))
+    kept = tuple(None if axis in margins else dim for axis, dim in enumerate(x.type.shape or ()))
+    return x.builder.apply_many("PAD", [x], [x.type.with_shape(kept)], paddings=table)[0]
 
 
 def window_attrs(windows: Sequence[Window]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 from nnsched.core.errors import require
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.movement import vector
-from nnsched.ops.numeric import BOOL, F32
+from nnsched.ops.numeric import BOOL, F32, F64
 from nnsched.ops.operands import Operands
 from nnsched.ops.signature import Attr, Call, Param, Signature, Types
 
@@ -110,7 +110,7 @@ SIGNATURES = (
         ranks={"sums": 3, "recurrent": 2},
         attrs={"cell": Attr(Param.INT), "functions": Attr(Param.INTS), "clip": Attr(Param.FLOAT, math.inf)},
         outputs=(2, 3),
-        types=[Types((*[F32] * 7, BOOL), (F32,), None)],
+        types=[Types((*[kind] * 7, BOOL), (kind,), None) for kind in (F32, F64)],
         shapes=_shapes,
         reference=_run,
         work=lambda call: call.input().size * call.shape(1)[1],

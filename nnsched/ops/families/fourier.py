@@ -5,7 +5,7 @@ import numpy as np
 from nnsched.core.errors import require
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.movement import axis_of, replaced
-from nnsched.ops.numeric import F16, F32, uniform_types
+from nnsched.ops.numeric import F16, F32, uniform_types, without_float16
 from nnsched.ops.signature import Attr, Call, Param, Signature, largest_operand
 
 
@@ -22,12 +22,14 @@ def _shapes(call: Call) -> list[Extents]:
 
 
 def _transform(call: Call, parts: Array) -> Array:
-    """In single precision, as ONNX's own reference is. The input is cut to the length, or padded."""
-    single = np.ascontiguousarray(parts, np.float32)
-    numbers = (single.view(np.complex64) if parts.shape[-1] == 2 else single)[..., 0]
+    """The input is cut to the length, or padded."""
+    parts = np.ascontiguousarray(without_float16(parts))
+    numbers = (parts.view(np.promote_types(parts.dtype, np.complex64)) if parts.shape[-1] == 2 else parts)[
+        ..., 0
+    ]
     forward, inverse = (np.fft.rfft, np.fft.irfft) if call["onesided"] else (np.fft.fft, np.fft.ifft)
     result = (inverse if call["inverse"] else forward)(numbers, call["length"], axis_of(call))
-    return np.ascontiguousarray(result)[..., None].view(np.float32)
+    return np.ascontiguousarray(result)[..., None].view(parts.dtype)
 
 
 SIGNATURES = (

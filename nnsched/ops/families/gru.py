@@ -3,7 +3,7 @@
 import numpy as np
 
 from nnsched.graph.types import Array, Extents
-from nnsched.ops.numeric import F16, F32, uniform_types
+from nnsched.ops.numeric import F16, F32, uniform_types, without_float16
 from nnsched.ops.operands import Operands
 from nnsched.ops.signature import Attr, Call, Param, Signature
 
@@ -21,8 +21,8 @@ def _shapes(call: Call) -> list[Extents]:
 
 def _run(call: Call, *inputs: Array) -> list[Array]:
     """The three parts of `gates`, `recurrent` and `bias` are for update, reset and candidate."""
-    gates, recurrent, bias, state = (array.astype(np.float32, copy=False) for array in inputs)
-    outputs, units = np.empty(call.output.extents, np.float32), state.shape[1]
+    gates, recurrent, bias, state = map(without_float16, inputs)
+    outputs, units = np.empty(call.output.extents, state.dtype), state.shape[1]
     switches, candidates = slice(2 * units), slice(2 * units, None)
     for step, sums in enumerate(gates):
         opening = 1 / (1 + np.exp(-sums[:, switches] - state @ recurrent[switches].T - bias[switches]))

@@ -8,7 +8,7 @@ from nnsched.core.errors import require
 from nnsched.graph.sizes import larger, less
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.movement import axis_of, replaced
-from nnsched.ops.numeric import F16, F32, I64, INTEGERS
+from nnsched.ops.numeric import F16, F32, F64, I64, INTEGERS
 from nnsched.ops.signature import Attr, Call, Param, Signature, Types
 from nnsched.ops.windows import Sweep
 
@@ -89,7 +89,7 @@ SIGNATURES = (
             "ceil": Attr(Param.BOOL, False),  # Whether a last window may overhang the padding.
         },
         outputs=(1, 2),
-        types=[Types((kind,), (kind, I64), None) for kind in (F32, F16, *INTEGERS)],
+        types=[Types((kind,), (kind, I64), None) for kind in (F32, F16, F64, *INTEGERS)],
         check=_check,
         shapes=_shapes,
         reference=_pool,

@@ -76,8 +76,11 @@ def _softmax(call: Call, logits: Array) -> Array:
 
 
 def _log_softmax(call: Call, logits: Array) -> Array:
-    exponents = _exponents(call, logits)
-    return np.asarray(exponents - np.log(np.exp(exponents).sum(call["axis"], np.float64, keepdims=True)))
+    """The highest score's 1 is kept out of the sum, where it would swamp the small terms."""
+    exponents, axis = _exponents(call, logits), call["axis"]
+    peaks = exponents == 0
+    others = np.where(peaks, 0, np.exp(exponents)).sum(axis, np.float64, keepdims=True)
+    return np.asarray(exponents - np.log1p(others + (peaks.sum(axis, keepdims=True) - 1)))
 
 
 def _l2(call: Call, values: Array) -> Array:

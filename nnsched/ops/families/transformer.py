@@ -7,7 +7,7 @@ import numpy as np
 
 from nnsched.core.errors import require
 from nnsched.graph.types import Array, Extents
-from nnsched.ops.numeric import F16, F32, broadcast, uniform_types
+from nnsched.ops.numeric import F16, F32, broadcast, uniform_types, without_float16
 from nnsched.ops.signature import Attr, Call, Param, Signature, Trait
 
 
@@ -78,9 +78,9 @@ def _attend(call: Call, query: Array, key: Array, value: Array, mask: Array | No
 
     def by_head(rows: Array) -> Array:
         split = rows.reshape(*rows.shape[:2], shape.heads, rows.shape[2] // shape.heads)
-        return split.swapaxes(1, 2).astype(np.float32, copy=False)
+        return without_float16(split.swapaxes(1, 2))
 
-    scores = by_head(query) @ by_head(key).mT * np.float32(call["scale"])
+    scores = by_head(query) @ by_head(key).mT * float(call["scale"])
     if mask is not None:
         scores += mask
     if call["causal"]:

@@ -63,10 +63,10 @@ def _sample(call: Call, image: Array, grid: Array) -> Array:
     spatial = image.shape[1:-1]
     by_axis = [_taps(call, grid[..., -1 - axis], extent) for axis, extent in enumerate(spatial)]
     batch = np.arange(len(image)).reshape(-1, *[1] * len(spatial))
-    result = np.zeros(call.output.extents, np.float32)
+    result = np.zeros(call.output.extents, np.promote_types(image.dtype, np.float32))
     for corner in itertools.product(*by_axis):
         pixels, weights = zip(*corner, strict=True)
-        result += image[(batch, *pixels)] * np.prod(weights, 0, np.float32)[..., None]
+        result += image[(batch, *pixels)] * np.prod(weights, 0, result.dtype)[..., None]
     return result
 
 

@@ -58,7 +58,8 @@ def needs_of(case, form=as_written, run=on_reference):
         return [each.partition(" (first in")[0] for each in str(error).partition(REFUSAL)[2].split("; ")]
     for result, wanted in zip(run(model, list(map(_array, inputs))), map(_array, expected), strict=True):
         assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)
-        np.testing.assert_allclose(result, wanted, rtol=case.rtol, atol=case.atol)
+        if not any(each.kind == "RANDOM" for each in model.graph.operations):
+            np.testing.assert_allclose(result, wanted, rtol=case.rtol, atol=case.atol)
     return []
 
 

@@ -6,21 +6,38 @@ from dataclasses import replace
 import numpy as np
 
 from nnsched.core.errors import require
+from nnsched.graph.limits import MAX_RANK
 from nnsched.model.onnx.errors import support
-from nnsched.model.onnx.operator import Converter, Operator
+from nnsched.model.onnx.operator import Converter, Operator, widening
+from nnsched.model.onnx.operators.generation import filled, positions
+from nnsched.model.onnx.operators.movement import END
 from nnsched.model.onnx.quantized import as_floats, layer_weights, stored_weights
 from nnsched.model.onnx.windows import (
     Window,
     channels_first,
     channels_last,
+    halves,
+    padded_late,
     padding_scheme,
     window_attrs,
     windows_of,
     with_same_padding,
 )
 from nnsched.model.optimize.extents import product
-from nnsched.model.optimize.movement import expanded, joined, moved_axis, padded, reshaped, sliced
+from nnsched.model.optimize.movement import (
+    expanded,
+    extent,
+    joined,
+    moved_axis,
+    padded,
+    picked,
+    reshaped,
+    reshaped_by,
+    sliced,
+    transposed,
+)
 from nnsched.model.optimize.values import Value
+from nnsched.ops.families.elements import Combine
 from nnsched.ops.windows import Padding
 
 _MAX_PLANES = 1024
@@ -34,7 +51,7 @@ def convolved(op: Operator, x: Value, filter_: Value, bias: Value | None) -> Val
     if len(taps) < 3 and padding_scheme(op) == "SAME_UPPER":
         return _planar(x, filter_, bias, windows, groups, Padding.SAME)
     if padding_scheme(op).startswith("SAME"):
-        windows = with_same_padding(op, windows, x.dims[2:])
+        x, windows = with_same_padding(x, windows, padding_scheme(op))
     if len(taps) < 3:
         return _planar(x, filter_, bias, windows, groups)
     return _by_planes(
@@ -111,10 +128,11 @@ def _transposed_windows(op: Operator, x: Value, taps: Sequence[int]) -> list[Win
     for axis, (window, extra) in enumerate(
         zip(windows, op["output_padding"] or [0] * len(taps), strict=True)
     ):
-        total = None
-        if wanted:
-            full = (op.extents(x, "input", slice(2, None))[axis] - 1) * window.stride + window.span + extra
-            total = full - wanted[axis - len(taps)]
+        total, dim = None, x.dims[axis + 2] if wanted else None
+        if isinstance(dim, int):
+            total = (dim - 1) * window.stride + window.span + extra - wanted[axis - len(taps)]
+        elif wanted:
+            total = 0  # The output is fitted afterwards.
         elif scheme.startswith("SAME"):
             total = window.span + extra - window.stride
         if total is not None:
@@ -124,7 +142,30 @@ def _transposed_windows(op: Operator, x: Value, taps: Sequence[int]) -> list[Win
 
 
 def _conv_transpose(op: Operator) -> Value:
-    x, filter_, bias, groups = op.input(), op.input(1), op.optional(2), op["group"]
+    x, bias, wanted = op.input(), op.optional(2), op["output_shape"]
+    axes = [axis for axis in range(2, x.rank) if not isinstance(x.dims[axis], int)] if wanted else []
+    if not axes:
+        return _spread(op, x, bias)
+    op.widen()
+    full, bias = _spread(op, op.input(), None), op.optional(2)
+    sizes = {axis: wanted[axis - x.rank] for axis in axes}
+    return _fitted(full, sizes, padding_scheme(op), bias)
+
+
+def _fitted(full: Value, sizes: dict[int, int], scheme: str, bias: Value | None) -> Value:
+    """Cut at both ends or lengthened at the end, as a run requires. The new part has the bias too."""
+    zero, excess = full.builder.constant(0), {axis: extent(full, axis) - size for axis, size in sizes.items()}
+    full = padded_late(full, {axis: (zero, (-each).apply("MAXIMUM", 0)) for axis, each in excess.items()})
+    starts = {axis: halves(each.apply("MAXIMUM", 0), scheme)[0] for axis, each in excess.items()}
+    begin = joined([expanded(starts.get(axis, zero), 0) for axis in range(full.rank)], 0)
+    type_ = full.type.with_shape(tuple(sizes.get(at, dim) for at, dim in enumerate(full.type.shape or ())))
+    end = begin + [sizes.get(axis, END) for axis in range(full.rank)]
+    (result,) = full.builder.apply_many("STRIDED_SLICE", [full], [type_], begin=begin, end=end)
+    return result + expanded(bias, *range(1, full.rank - 1)) if bias else result
+
+
+def _spread(op: Operator, x: Value, bias: Value | None) -> Value:
+    filter_, groups = op.input(1), op["group"]
     inputs, outputs, *taps = op.extents(filter_, "filter")
     windows = _transposed_windows(op, x, taps)
     require(groups > 0 and inputs % groups == 0, f"{inputs} channels do not make {groups} equal groups")
@@ -148,7 +189,31 @@ def _conv_transpose(op: Operator) -> Value:
     return _by_planes(x, filter_, plain[0], lambda x, w: _planar(x, w, bias, plain[1:], groups))
 
 
+def _columns_to_image(op: Operator) -> Value:
+    """Adds each element at its place in the padded image, with the batch and the channels as one row."""
+    columns, image, block = op.inputs
+    (count,) = op.extents(image, "image_shape")
+    require(count <= MAX_RANK - 2, f"an image cannot have {count} axes")
+    windows = windows_of(op, [1] * count)
+    sides = image + [each.before + each.after for each in windows]
+    offsets = starts = op.builder.constant([0])
+    for axis, window in enumerate(windows):
+        side, taps = picked(sides, 0, axis), picked(block, 0, axis)
+        places = (side - (taps - 1) * window.dilation - 1) / window.stride + 1
+        offsets = reshaped_by(expanded(offsets * side, 1) + positions(taps) * window.dilation, (-1,))
+        starts = reshaped_by(expanded(starts * side, 1) + positions(places) * window.stride, (-1,))
+    batch, taps, places = (expanded(extent(each, 0), 0) for each in (columns, offsets, starts))
+    lead = joined([batch, expanded(extent(columns, 1), 0) / taps], 0)
+    rows = transposed(reshaped_by(columns, joined([lead, taps, places], 0)), (2, 3, 0, 1))
+    zeros = filled(joined([sides.reduced("REDUCE_PROD", [0], keep=True), lead], 0), columns.like(0))
+    targets = expanded(expanded(offsets, 1) + starts, 2)
+    sums = moved_axis(zeros.apply("UPDATE_ND", targets, rows, combine=int(Combine.ADD)), 0, 2)
+    margins = {axis: (-each.before, -each.after) for axis, each in enumerate(windows, 2)}
+    return padded(reshaped_by(sums, joined([lead, sides], 0)), margins)
+
+
 CONVERTERS: dict[str, Converter] = {
+    "Col2Im": widening(_columns_to_image),
     "Conv": lambda op: convolved(op, op.input(), op.input(1), op.optional(2)),
     "ConvTranspose": _conv_transpose,
 }

@@ -123,7 +123,7 @@ def _bit_shift(op: Operator) -> Value:
 
 def _cast(op: Operator, kind: Kind) -> Value:
     stored = op.scope.stored(op.node.input[0])
-    if stored and stored.data_type in (TensorProto.DOUBLE, TensorProto.BFLOAT16):
+    if stored and stored.data_type == TensorProto.BFLOAT16:
         return op.builder.constant(op.scope.conversion.weights.contents(stored), kind)
     return cast(op.input(), kind)
 

@@ -56,7 +56,7 @@ def _shape(op: Operator) -> Value:
 def _range(op: Operator) -> Value:
     """ONNX gives an empty range where the steps lead away from the limit."""
     start, limit, delta = (reshaped(each, ()) for each in op.inputs)
-    kind = start.kind if start.kind in (Kind.INT32, Kind.INT64) else Kind.FLOAT32
+    kind = start.kind if start.kind in (Kind.INT32, Kind.INT64, Kind.FLOAT64) else Kind.FLOAT32
     if start.items != (0,) or delta.items != (1,) or limit.array is not None or not any(limit.items or ()):
         limit = delta.test("GREATER", 0).select(limit.apply("MAXIMUM", start), limit.apply("MINIMUM", start))
     bounds = {"start": cast(start, kind), "limit": cast(limit, kind), "delta": cast(delta, kind)}
