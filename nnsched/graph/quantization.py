@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnsched.graph.types import Array, TensorType
+from nnsched.graph.types import Array, Rounding, TensorType
 
 
 def scales(type_: TensorType, rank: int) -> Array:
@@ -23,9 +23,18 @@ def dequantize(stored: Array, type_: TensorType) -> Array:
     return np.asarray((stored.astype(np.float64) - type_.zero_point) * scales(type_, stored.ndim))
 
 
+def nearest_steps(real: Array, type_: TensorType) -> Array:
+    """How many whole steps each number lies from zero."""
+    scale = scales(type_, np.ndim(real))
+    with np.errstate(all="ignore"):
+        if type_.rounding is Rounding.NNAPI:
+            return round_half_away(np.asarray(real, np.float64) / scale)
+        real, scale = np.asarray(real, np.float32), scale.astype(np.float32)
+        return np.asarray(np.rint(real / scale if type_.rounding is Rounding.ONNX else real * (1 / scale)))
+
+
 def quantize(real: Array, type_: TensorType) -> Array:
     """The nearest stored integers, saturating at the ends of their range. NaN stands for zero."""
     limits = np.iinfo(type_.dtype)
-    steps = np.nan_to_num(np.asarray(real, np.float64) / scales(type_, np.ndim(real)))
-    stored = np.clip(round_half_away(steps) + type_.zero_point, limits.min, limits.max)
+    stored = np.clip(np.nan_to_num(nearest_steps(real, type_)) + type_.zero_point, limits.min, limits.max)
     return np.asarray(stored).astype(type_.dtype)

@@ -1,7 +1,7 @@
 """Tensor types: what the elements are, how many there are, and what their integers stand for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, TypeGuard
 
@@ -61,6 +61,14 @@ class ChannelScales:
     scales: tuple[float, ...]
 
 
+class Rounding(Enum):
+    """How a real number becomes a count of steps. The choices differ by one step, at or next to a tie."""
+
+    NNAPI = "halves go away from zero"
+    ONNX = "halves of the float32 quotient by the scale go to the even step"
+    LITERT = "halves of the float32 product with the scale's reciprocal go to the even step"
+
+
 @dataclass(frozen=True, slots=True)
 class TensorType:
     """A stored integer q stands for `scale * (q - zero_point)`. A scale of 0 means no quantisation."""
@@ -70,6 +78,8 @@ class TensorType:
     scale: float = 0.0
     zero_point: int = 0
     channels: ChannelScales | None = None
+    rounding: Rounding = field(default=Rounding.NNAPI, compare=False, repr=False)
+    """It concerns only the tensor's writer. A driver may ignore it, since NNAPI allows an error of a step."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -102,7 +112,7 @@ class TensorType:
         return self.scale, self.zero_point, self.channels
 
     def with_shape(self, shape: Shape) -> "TensorType":
-        return TensorType(self.kind, shape, self.scale, self.zero_point, self.channels)
+        return TensorType(self.kind, shape, self.scale, self.zero_point, self.channels, self.rounding)
 
     def __str__(self) -> str:
         return f"{self.kind}{format_shape(self.shape)}"

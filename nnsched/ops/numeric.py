@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from enum import IntEnum
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 
@@ -56,6 +57,13 @@ def without_float16(values: Array) -> Array:
 
 def store(values: Array, type_: TensorType) -> Array:
     return quantize(values, type_) if type_.kind.is_quantized else np.asarray(values, type_.dtype)
+
+
+def saturated(values: Array, dtype: np.dtype[Any]) -> Array:
+    """As integers of this type, without their fractions and with NaN as zero."""
+    limits = np.iinfo(dtype)
+    highest = np.nextafter(float(limits.max + 1), 0)  # float64 cannot hold the largest int64.
+    return np.asarray(np.clip(np.nan_to_num(values.astype(np.float64)), limits.min, highest), dtype)
 
 
 def store_activated(values: Array, call: Call) -> Array:

@@ -27,9 +27,9 @@ def tensor_of(
     address: Address, type_: TensorType, row: int, bounds: tuple[float, float] = UNBOUNDED
 ) -> Tensor:
     """A dense tensor whose rows have this length. `bounds` are what an activation lets through."""
-    scale, zero, low, high = coding_of(type_, bounds)
+    scale, zero, low, high, to_even = coding_of(type_, bounds)
     flip = -np.iinfo(type_.dtype).min if type_.kind.is_quantized else 0
-    return Tensor(address, int(row % QUAD == 0), scale, 1 / scale, flip, int(zero) + flip, low, high)
+    return Tensor(address, int(row % QUAD == 0), scale, 1 / scale, flip, int(zero) + flip, low, high, to_even)
 
 
 def unless_real(site: Site) -> str | None:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnsched.graph.quantization import round_half_away
-from nnsched.graph.types import Extents, TensorType
+from nnsched.graph.quantization import nearest_steps
+from nnsched.graph.types import Extents, Rounding, TensorType
 
 UNBOUNDED = -math.inf, math.inf
 
@@ -18,6 +18,7 @@ class Coding(NamedTuple):
     zero: float
     low: float
     high: float
+    ties_to_even: int = 0
 
 
 def coding_of(type_: TensorType, bounds: tuple[float, float] = UNBOUNDED) -> Coding:
@@ -25,8 +26,8 @@ def coding_of(type_: TensorType, bounds: tuple[float, float] = UNBOUNDED) -> Cod
     if not type_.kind.is_quantized:
         return Coding(1, 0, *bounds)
     limits, zero = np.iinfo(type_.dtype), type_.zero_point
-    low, high = np.clip(round_half_away(np.divide(bounds, type_.scale)), limits.min - zero, limits.max - zero)
-    return Coding(type_.scale, zero, low, high)
+    low, high = np.clip(nearest_steps(np.array(bounds), type_), limits.min - zero, limits.max - zero).tolist()
+    return Coding(type_.scale, zero, low, high, int(type_.rounding is not Rounding.NNAPI))
 
 
 def dense_strides(shape: Extents, itemsize: int) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 import math
 
-from nnsched.graph.types import Kind, TensorType
+from nnsched.graph.types import Kind, Rounding, TensorType
 from nnsched.kernels.lowering.formulas import FORMULAS
 from nnsched.kernels.lowering.sites import Site, is_real
 from nnsched.ops.numeric import activation_range
@@ -31,10 +31,15 @@ def formula_of(site: Site) -> str:
     return "GELU_TANH" if kind == "GELU" and site.call["approximate"] else kind
 
 
-def parameter_of(site: Site) -> float:
-    if site.operation.kind == "RIGHT_SHIFT":
-        return 8 * site.call.output.dtype.itemsize - 1
-    return float(site.call.attrs.get("alpha", 0))
+def formula_with_parameter(site: Site) -> tuple[str, float]:
+    """For an operation that runs by itself."""
+    kind, result = site.operation.kind, site.call.output
+    if kind == "QUANTIZE" and result.rounding is Rounding.ONNX:
+        # Kernels store by the reciprocal of the scale, which can put a number on the other side of a tie.
+        return "ROUND_TO_MULTIPLE", result.scale
+    if kind == "RIGHT_SHIFT":
+        return kind, 8 * result.dtype.itemsize - 1
+    return formula_of(site), float(site.call.attrs.get("alpha", 0))
 
 
 def _operands(site: Site) -> list[TensorType]:

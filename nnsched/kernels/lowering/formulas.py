@@ -61,6 +61,7 @@ def _floor_remainder(a: Value, b: Value) -> Value:
 FORMULAS: dict[str, Callable[..., Value]] = {
     "IDENTITY": lambda x, _: x,
     "SHIFT": lambda x, amount: x + amount,
+    "ROUND_TO_MULTIPLE": lambda x, step: intrinsic("rint", x / step) * step,
     "NONZERO": lambda x, _: ~x.equals(0),
     "CLAMP_TO_BYTE": lambda x, _: clamp(x, 0, 255),
     "SIGN": lambda x, _: select(x < 0, -1, select(x > 0, 1, x)),

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from nnsched.graph.structure import check_type
-from nnsched.graph.types import ChannelScales, Kind, TensorType
+from nnsched.graph.types import ChannelScales, Kind, Rounding, TensorType
 from nnsched.model.optimize.movement import RESHAPES, cast, expanded, extent, reshaped, transposed
 from nnsched.model.optimize.shapes import CONVOLUTIONS, POOLS
 from nnsched.model.optimize.values import Node, Value
@@ -36,7 +36,8 @@ def eight_bit_type(kind: Kind, scale: Value, zero: Value | None) -> TensorType |
     if kind not in _EIGHT_BIT or scale.kind is not Kind.FLOAT32 or zero_point is None:
         return None
     usable = scale.number is not None and 0 < scale.number < np.inf
-    return TensorType(_EIGHT_BIT[kind], None, scale.number or 0, int(zero_point)) if usable else None
+    type_ = TensorType(_EIGHT_BIT[kind], None, scale.number or 0, int(zero_point), rounding=Rounding.ONNX)
+    return type_ if usable else None
 
 
 def aligned(parameter: Value, x: Value, axis: int, block: int = 0) -> Value:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnsched.graph.types import Array
+from nnsched.graph.types import Array, Kind
 from nnsched.model.optimize.movement import RESHAPES, reshaped
 from nnsched.model.optimize.shapes import ELEMENTWISE, inferred_dims
 from nnsched.model.optimize.values import Node, Value, constant_operand
@@ -11,6 +11,8 @@ from nnsched.ops.signature import Trait
 
 _LAYERS = kinds_with(Trait.LAYER) - {"BATCH_MATMUL"}
 """Those that have a bias."""
+_LARGEST_AMOUNT = 2.0**20
+"""Beyond this a constant is a mask or a trick of rounding. Inside a sum it would overflow or cancel."""
 
 
 def ahead_of_reshape(node: Node) -> Value | None:
@@ -46,7 +48,7 @@ def affine(node: Node) -> Value | None:
     if node.kind not in ("ADD", "SUB", "MUL", "DIV") or node["activation"] or not node.types[0].kind.is_float:
         return None
     operands = constant_operand(node)
-    if not operands or operands[0].uses > 1 or not np.isfinite(operands[1]).all():
+    if not operands or operands[0].uses > 1:
         return None
     result, constant = operands
     layer = result.made_by(*_LAYERS, "LAYER_NORMALIZATION")
@@ -57,26 +59,30 @@ def affine(node: Node) -> Value | None:
         return None
     last = layer.kind in ("DEPTHWISE_CONV_2D", "LAYER_NORMALIZATION")
     channels = weights.array.shape if layer.kind == "LAYER_NORMALIZATION" else (weights.array.shape[-last],)
-    amounts = _by_channel(constant, channels)
-    if amounts is None:
+    if (amounts := _by_channel(constant, channels)) is None:
+        return None
+    with np.errstate(all="ignore"):
+        amounts = 1 / amounts if node.kind == "DIV" else -amounts if node.kind == "SUB" else amounts
+    if not (np.abs(amounts) <= _LARGEST_AMOUNT).all():
         return None
     offsets = np.zeros(channels) if bias is None or bias.array is None else bias.array.astype(np.float64)
     if node.kind in ("ADD", "SUB"):
-        return layer.redone(
-            layer.source, weights, result.like(offsets + (amounts if node.kind == "ADD" else -amounts))
-        )
-    if not weights.kind.is_float or (node.kind == "DIV" and not amounts.all()):
+        shifted = _faithful(result, offsets + amounts)
+        return shifted and layer.redone(layer.source, weights, shifted)
+    if not weights.kind.is_float or not result.builder.allowance.take(weights.array.nbytes):
         return None
-    if not result.builder.allowance.take(weights.array.nbytes):
-        return None
-    factors = amounts if node.kind == "MUL" else 1 / amounts
-    scaled = weights.like(
-        weights.array * (factors if last else factors.reshape(-1, *[1] * (weights.rank - 1)))
-    )
-    assert scaled.array is not None
-    if not np.isfinite(scaled.array).all():
-        return None
-    return layer.redone(layer.source, scaled, bias and result.like(offsets * factors))
+    with np.errstate(invalid="ignore"):
+        factors = amounts if last else amounts.reshape(-1, *[1] * (weights.rank - 1))
+        scaled, shifted = _faithful(weights, weights.array * factors), _faithful(result, offsets * amounts)
+    return scaled and shifted and layer.redone(layer.source, scaled, bias and shifted)
+
+
+def _faithful(like: Value, numbers: Array) -> Value | None:
+    """A finite constant. In float16 it must be exact, since kernels would do the arithmetic in float32."""
+    constant = like.like(numbers)
+    assert constant.array is not None
+    is_close = like.kind is not Kind.FLOAT16 or np.array_equal(constant.array, numbers)
+    return constant if is_close and np.isfinite(constant.array).all() else None
 
 
 def _by_channel(constant: Array, channels: tuple[int, ...]) -> Array | None:

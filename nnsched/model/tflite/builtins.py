@@ -1,12 +1,13 @@
 """How each builtin operator becomes operations of the graph."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from nnsched.core.errors import require
 from nnsched.graph.graph import FromTensor
-from nnsched.graph.types import Kind, TensorType
+from nnsched.graph.types import Kind, Rounding, TensorType
 from nnsched.model.tflite import control, recurrent
 from nnsched.model.tflite.node import Node
 from nnsched.ops.families.hashing import Projection
@@ -92,6 +93,15 @@ def _div(node: Node) -> None:
     _convert(node, truncate=node.output_type.kind in (Kind.INT32, Kind.INT64))
 
 
+def _quantize(node: Node) -> None:
+    """LiteRT's default kernels round floats to the even step, but change a scale in fixed point."""
+    node.output_positions(1)
+    _convert(node)
+    if node.type(node.input(0)).kind.is_float:
+        tensors, index = node.scope.tensors, node.scope.operations[-1].outputs[0]
+        tensors[index] = replace(tensors[index], type=replace(node.type(index), rounding=Rounding.LITERT))
+
+
 def _reshape(node: Node) -> None:
     """Early converters put the shape in the options, with [0] for a scalar."""
     if node.has(1) and (len(node.stored(1).shape) == 1 or not node.option("shape")):
@@ -149,7 +159,7 @@ _ALIKE = """
     FLOOR_DIV FLOOR_MOD GATHER GATHER_ND GELU GREATER GREATER_EQUAL HARD_SWISH L2_NORMALIZATION L2_POOL_2D
     LEAKY_RELU LESS LESS_EQUAL LOCAL_RESPONSE_NORMALIZATION LOG LOG_SOFTMAX LOGICAL_AND LOGICAL_NOT
     LOGICAL_OR LOGISTIC MATRIX_DIAG MATRIX_SET_DIAG MAX_POOL_2D MAXIMUM MINIMUM MUL NEG
-    NOT_EQUAL PACK POW PRELU QUANTIZE RANK RELU RELU6 RELU_0_TO_1 REVERSE_SEQUENCE RIGHT_SHIFT ROUND RSQRT
+    NOT_EQUAL PACK POW PRELU RANK RELU RELU6 RELU_0_TO_1 REVERSE_SEQUENCE RIGHT_SHIFT ROUND RSQRT
     SEGMENT_SUM SHAPE SIGN SIN SOFTMAX SPACE_TO_DEPTH SQRT SQUARE SQUARED_DIFFERENCE SQUEEZE SUB TANH UNIQUE
     UNPACK WHERE ZEROS_LIKE
 """
@@ -185,6 +195,7 @@ BUILTINS: Mapping[str, Converter] = {
     "ONE_HOT": _as(operands="indices depth on_value off_value"),
     "PAD": _pad,
     "PADV2": _pad,
+    "QUANTIZE": _quantize,
     "RANGE": _as(operands="start limit delta"),
     "READ_VARIABLE": control.convert_read_variable,
     "REDUCE_ALL": _as(operands="input axes"),

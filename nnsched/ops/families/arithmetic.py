@@ -23,6 +23,7 @@ from nnsched.ops.numeric import (
     activation_range,
     broadcast_inputs,
     real,
+    saturated,
     store,
     store_activated,
     truncated_quotient,
@@ -91,8 +92,13 @@ def _floor_divide(dividend: Array, divisor: Array) -> Array:
 
 
 def _power(base: Array, exponent: Array) -> Array:
-    require(base.dtype.kind == "f" or (exponent >= 0).all(), "an integer cannot have a negative exponent")
-    return np.asarray(base**exponent)
+    """A power of an integer loses its fraction. With a real exponent it is computed in float64."""
+    if base.dtype.kind == "f":
+        return np.asarray(base**exponent)
+    if exponent.dtype.kind == "f":
+        return saturated(base.astype(np.float64) ** exponent, base.dtype)
+    inverse = np.where(abs(base) == 1, base ** (exponent % 2), 0)
+    return np.where(exponent < 0, inverse, base ** np.maximum(exponent, 0))
 
 
 def _shift_right(values: Array, shifts: Array) -> Array:
@@ -112,6 +118,10 @@ def _add_n(call: Call, *terms: Array) -> Array:
 _ADD_LEVELS = {F32: L1, F16: L3, QU8: L1, QI8: L4, I32: L4}
 _EXTREME_TYPES = uniform_types({F32: L3, F16: L3, I32: L3, QU8: L3, QI8: L4}, *QUANTIZED, *INTEGERS)
 _PLAIN_TYPES = uniform_types({}, F32, F16, *INTEGERS)
+_POWER_TYPES = [
+    *uniform_types({F32: L3, F16: L3}, *INTEGERS),
+    *(Types((kind, F32), (kind,), None) for kind in INTEGERS),
+]
 _CURVE = Trait.ELEMENTWISE | Trait.TRANSCENDENTAL
 
 SIGNATURES = (
@@ -125,9 +135,7 @@ SIGNATURES = (
     ),
     _binary("MAXIMUM", np.maximum, _EXTREME_TYPES),
     _binary("MINIMUM", np.minimum, _EXTREME_TYPES),
-    replace(
-        _binary("POW", _power, uniform_types({F32: L3, F16: L3}, *INTEGERS), "base exponent"), traits=_CURVE
-    ),
+    replace(_binary("POW", _power, _POWER_TYPES, "base exponent"), traits=_CURVE),
     _binary(
         "PRELU",
         lambda x, alpha: np.where(x < 0, x * alpha, x),

@@ -20,6 +20,7 @@ from nnsched.ops.numeric import (
     QUANTIZED,
     real,
     same_shape,
+    saturated,
     store,
 )
 from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait, Types
@@ -36,9 +37,7 @@ def _cast(call: Call, values: Array) -> Array:
     """
     target = call.output
     if target.dtype.kind in "iu" and (call.input().kind.is_float or target.kind is QU8):
-        limits = np.iinfo(target.dtype)
-        highest = np.nextafter(float(limits.max + 1), 0)  # float64 cannot hold the largest int64.
-        values = np.clip(np.nan_to_num(values.astype(np.float64)), limits.min, highest)
+        return saturated(values, target.dtype)
     return values.astype(target.dtype)
 
 

@@ -30,6 +30,8 @@ def test_integer_division_is_defined_everywhere(name, attrs, expected):
         ("MAXIMUM", [1, 5], 3, [3, 5]),
         ("MINIMUM", [1, 5], 3, [1, 3]),
         ("POW", [3, -2], [19, 3], [3**19, -8]),
+        ("POW", [2, -1, -1, 1, 0], [-1, -3, -2, -5, -1], [0, -1, 1, 1, 0]),
+        ("POW", [7, 10, 2, 9], [11.0, 0.5, -1.0, 40.0], [7**11, 3, 0, 2**31 - 1]),
         ("DIV", [1.0, -1.0], 0.0, [np.inf, -np.inf]),
         ("FLOOR_DIV", [7.5, -7.5], 2.0, [3, -4]),
         ("FLOOR_MOD", [7.5, -7.5], 2.0, [1.5, 0.5]),
@@ -81,7 +83,6 @@ def test_levels():
         ("ADD", (ones(2**16, 1), ones(2**16)), {}, "above the limit"),
         ("ADD", ([1.0], [1]), {}, "does not take"),
         ("MUL", ([1.0], [1.0]), {"activation": 4}, "no fused activation 4"),
-        ("POW", ([2], [-1]), {}, "negative exponent"),
         ("ADD_N", (ones(2), ones(1)), {}, "one shape"),
     ],
 )

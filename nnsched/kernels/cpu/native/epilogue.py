@@ -117,7 +117,9 @@ def _quantized(
         bounds = scaling.last_low, scaling.last_high
     if epilogue.dtype.startswith("float"):
         return _shifted(value, scale, ROUNDER, *bounds) - ROUNDER
-    return _shifted(value, scale, out.zero + ROUNDER, *bounds).bits_as(I32).to(ELEMENTS[epilogue.dtype])
+    # An odd zero point in the shift would send ties to the odd steps.
+    stored: Value = _shifted(value, scale, ROUNDER, *bounds).bits_as(I32) + out.zero.to(I32)
+    return stored.to(ELEMENTS[epilogue.dtype])
 
 
 def _shifted(value: Value, scale: Value | None, shift: Any, low: Value, high: Value) -> Value:

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from nnsched.kernels.simd.access import ELEMENTS, load, size_of, store
-from nnsched.kernels.simd.functions import rounded_away
+from nnsched.kernels.simd.functions import rounded, rounded_away
 from nnsched.kernels.simd.value import F32, I32, Value, clamp, select
 
 
@@ -38,7 +38,8 @@ def encode(storage: Storage, coding: Any, value: Value) -> Value:
     if not storage.quantized:
         return clamp(value, coding.low, coding.high).to(ELEMENTS[storage.dtype])
     steps = select(value.equals(value), value, 0.0) * (1 / coding.scale)  # NaN has no integer.
-    stored: Value = rounded_away(clamp(steps, coding.low, coding.high)) + coding.zero
+    steps = clamp(steps, coding.low, coding.high)
+    stored: Value = rounded_away(select(coding.ties_to_even > 0, rounded(steps), steps)) + coding.zero
     return stored.to(ELEMENTS[storage.dtype])
 
 

@@ -11,10 +11,9 @@ from nnsched.kernels.lowering.coding import coding_of
 from nnsched.kernels.lowering.elementwise import (
     KINDS,
     bounds_of,
-    formula_of,
+    formula_with_parameter,
     has_formula,
     is_exact,
-    parameter_of,
 )
 from nnsched.kernels.lowering.sites import Site
 
@@ -34,8 +33,8 @@ def _emit(places: Places, site: Site) -> None:
     if _changes_only_sign(site):
         mapping("SHIFT", shape, result, sources, exact=True, alpha=128).emit(places.assembler)
         return
-    exact, alpha = is_exact(site), parameter_of(site)
-    mapping(formula_of(site), shape, result, sources, exact=exact, alpha=alpha).emit(places.assembler)
+    exact, (formula, alpha) = is_exact(site), formula_with_parameter(site)
+    mapping(formula, shape, result, sources, exact=exact, alpha=alpha).emit(places.assembler)
     if exact:
         _clamp_integers(places.assembler, shape, result, bounds)
 

@@ -36,7 +36,7 @@ def finish(
     values = [clamp(each, out.low, out.high) for each in sums]
     if epilogue.storage.startswith("q"):
         if epilogue.formula or epilogue.residual:  # As if the tensor in between had been stored.
-            values = [rounded(each).to(F32) for each in values]
+            values = [rounded(out.target, each).to(F32) for each in values]
         values = [each * out.scale for each in values]
     if epilogue.residual:
         present = at_most(count, out.residual_channels - channel)

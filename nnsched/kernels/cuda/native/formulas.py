@@ -38,6 +38,7 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     **formulas.FORMULAS,
     **{kind: _unary(kind.lower()) for kind in _PLAIN},
     "ROUND": _unary("rint"),
+    "ROUND_TO_MULTIPLE": lambda x, step: library("rint", x / step) * step,
     "ABS": lambda x, _: library("fabs", x) if x.is_float else select(x < 0, -x, x),
     "POW": lambda a, b, _: library("pow", a, b),
     "ATAN2": lambda a, b, _: library("atan2", a, b),

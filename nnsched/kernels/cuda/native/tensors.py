@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
+from nnsched.kernels.cuda.native.formulas import library
 from nnsched.kernels.cuda.native.language import Pointer, either, from_half, memory, to_half, when
 from nnsched.kernels.simd.records import Address
 from nnsched.kernels.simd.staging import builder
 from nnsched.kernels.simd.value import F32, I32, Value, clamp, constant, select
 
 QUAD = 4
+_NEARLY_HALF = 0.49999997
+"""Adding a whole half would carry this very number up to 1."""
 _BITS = {"float16": 16, "q8": 8, "q16": 16, "bool": 8}
 
 
@@ -30,6 +33,7 @@ class Tensor(NamedTuple):
     low: float = 0.0
     high: float = 0.0
     """What a result is clamped to: if quantised, in steps from the zero point."""
+    ties_to_even: int = 0
 
 
 def element_of(storage: str) -> ir.Type:
@@ -53,15 +57,16 @@ def decoded(tensor: Any, storage: str, stored: Value) -> Value:
     return stored.to(I32, unsigned=not storage.startswith("int")) if narrow else stored
 
 
-def rounded(steps: Value) -> Value:
-    """To an integer, with halves away from zero. NaN gives zero."""
+def rounded(tensor: Any, steps: Value) -> Value:
+    """To an integer, with halves going as the tensor wants them. NaN gives zero."""
     steps = select(steps.equals(steps), steps, 0)
-    return select(steps < 0, steps - 0.5, steps + 0.5).to(I32)
+    away = select(steps < 0, steps - _NEARLY_HALF, steps + _NEARLY_HALF)
+    return select(tensor.ties_to_even > 0, library("rint", steps), away).to(I32)
 
 
 def encoded(tensor: Any, storage: str, value: Value) -> Value:
     if storage.startswith("q"):
-        steps = rounded(clamp(value * tensor.inverse, tensor.low, tensor.high))
+        steps = rounded(tensor, clamp(value * tensor.inverse, tensor.low, tensor.high))
         stored: Value = (steps + tensor.zero) ^ tensor.flip
         return stored.to(element_of(storage))
     if storage.startswith("float"):

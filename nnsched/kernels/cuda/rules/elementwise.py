@@ -3,7 +3,7 @@
 from nnsched.kernels.cuda.assembler import Assembler, Rule
 from nnsched.kernels.cuda.views import apply, storage_of, view_of
 from nnsched.kernels.lowering.coding import UNBOUNDED
-from nnsched.kernels.lowering.elementwise import KINDS, bounds_of, formula_of, has_formula, parameter_of
+from nnsched.kernels.lowering.elementwise import KINDS, bounds_of, formula_with_parameter, has_formula
 from nnsched.kernels.lowering.sites import Site
 
 
@@ -20,7 +20,8 @@ def _emit(assembler: Assembler, site: Site) -> None:
     kind, result = site.operation.kind, site.call.output
     views = [view_of(assembler, index, len(result.extents)) for index in (site.result, *site.operation.reads)]
     storages = [each.type.dtype.name if kind == "CAST" else storage_of(each.type) for each in views]
-    apply(assembler, formula_of(site), result.extents, views, storages, bounds_of(site), parameter_of(site))
+    formula, alpha = formula_with_parameter(site)
+    apply(assembler, formula, result.extents, views, storages, bounds_of(site), alpha)
 
 
 RULES = dict.fromkeys(KINDS, Rule(_emit, _objection))

@@ -87,9 +87,10 @@ def _pow(op: Operator) -> Value:
         return base * base if power == 2 else base * base * base
     if power == 0.5 and base.kind.is_float:
         return base.apply("SQRT")
-    if exponent.kind.is_float and not base.kind.is_float:
+    if base.kind is Kind.FLOAT16 and exponent.kind is not Kind.FLOAT16:
         return cast(cast(base, Kind.FLOAT32).apply("POW", cast(exponent, Kind.FLOAT32)), base.kind)
-    return base.apply("POW", cast(exponent, base.kind))
+    is_mixed = exponent.kind.is_float and not base.kind.is_float
+    return base.apply("POW", cast(exponent, Kind.FLOAT32 if is_mixed else base.kind))
 
 
 def _reciprocal(x: Value) -> Value:
