@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from nnsched.kernels.cuda.native.language import divisor, memory, thread
 from nnsched.kernels.cuda.rules import products
 from nnsched.kernels.simd.value import F32, I32
 from nnsched.testing import check_device
+from nnsched.testing.trial import run_on
+from tests.attention_cases import CASES
 from tests.cuda import samples
 from tests.cuda.samples import SAMPLES, check
 
@@ -76,6 +79,17 @@ def test_each_tile_past_its_edges(device, monkeypatch, tile, kind):
 @pytest.mark.parametrize("causal", [False, True])
 def test_attention_over_several_tiles(device, causal):
     check(device, samples.attention, "float32", queries=37, keys=70, depth=20, value_depth=32, causal=causal)
+
+
+@pytest.mark.parametrize("make", CASES)
+def test_attention_in_every_layout_and_at_the_extremes(device, make):
+    device.open()
+    with closing(device):
+        for case in make(3):
+            graph = case.model.graph
+            values = dict(zip(graph.inputs, case.inputs, strict=True))
+            values[graph.outputs[0]] = case.expected
+            case.check(*run_on(device, graph, graph.operations, values, 300).values())
 
 
 def test_random_graphs(device):

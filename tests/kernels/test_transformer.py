@@ -3,12 +3,13 @@ import pytest
 
 from nnsched import ModelBuilder
 from nnsched.kernels.cpu.lowering import prepared
-from nnsched.kernels.cpu.native.attention import block_queries
+from nnsched.kernels.cpu.native.attention import block_queries, few_queries
 from nnsched.kernels.simd import target
+from tests.attention_cases import CASES
 from tests.fakes import model_of
-from tests.kernels.guarded import check, random_values
+from tests.kernels.guarded import check, random_values, run_guarded, table_of
 
-LANES, BLOCK = target.current().lanes, block_queries()
+LANES, BLOCK, FEW = target.current().lanes, block_queries(), few_queries()
 
 
 def attention(queries, keys, depth, value_depth, mask=None, causal=False):
@@ -19,9 +20,16 @@ def attention(queries, keys, depth, value_depth, mask=None, causal=False):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("queries", [1, BLOCK - 1, BLOCK, BLOCK + 1, 3 * BLOCK + 2])
+@pytest.mark.parametrize("queries", [1, FEW, FEW + 1, BLOCK - 1, BLOCK, BLOCK + 1, 3 * BLOCK + 2])
 def test_attention_below_at_and_above_each_tile(queries, causal):
-    for keys, depth, value_depth in ((1, 1, 9), (7, 4, 3), (8, 33, 8), (9, 8, 1), (70, 16, 17)):
+    for keys, depth, value_depth in (
+        (1, 1, 9),
+        (7, 4, 3),
+        (8, 33, 8),
+        (9, 8, 1),
+        (70, 16, 17),
+        (17, 64, 165),
+    ):
         for mask in (None, (2, 1, 1, keys), (queries, keys), (2, 3, queries, 1), ()):
             check(attention(queries, keys, depth, value_depth, mask, causal), threads=2)
 
@@ -32,6 +40,13 @@ def test_attention_with_keys_and_whole_rows_masked_out(hidden):
     inputs = [random_values(rng, each.extents, "float32") for each in model.graph.types(model.graph.inputs)]
     inputs[3] = np.where(np.tri(5, 6, -1), 0, hidden).astype(np.float32)
     check(model, inputs)
+
+
+@pytest.mark.parametrize("queries", [2, BLOCK + FEW + 1])
+@pytest.mark.parametrize("make", CASES)
+def test_attention_in_every_layout_and_at_the_extremes(make, queries):
+    for case in make(queries):
+        case.check(*run_guarded(table_of(case.model, threads=2), case.inputs))
 
 
 @pytest.mark.parametrize("length", [1, LANES - 1, LANES, LANES + 1, 384])

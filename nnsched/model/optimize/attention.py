@@ -1,82 +1,97 @@
 """Recognises scaled dot-product attention, however its heads were split and its scores masked."""
 
-import math
 from dataclasses import dataclass, replace
+from typing import Any
 
-from nnsched.model.optimize.extents import Dim, Unknown, exact_quotient
+from nnsched.model.optimize.extents import broadcast, exact_quotient, product
 from nnsched.model.optimize.formulas import scalar, scaling
-from nnsched.model.optimize.movement import expanded, reshaped, transposed, with_rank
+from nnsched.model.optimize.movement import RESHAPES, expanded, reshaped, squeezed, transposed, with_rank
 from nnsched.model.optimize.values import Node, Value
+from nnsched.ops.families.transformer import EXCLUDING
 
-_SWAMPING = -1e20
-"""Adding a score to this or less changes nothing, so adding it is the same as selecting it."""
 _MAX_STEPS = 6
 _HEADS_SECOND = (0, 2, 1, 3)
 
 
 @dataclass(frozen=True, slots=True)
 class _Scores:
-    """`scale * product`, plus each mask times its own factor."""
+    """`scale * product`, plus what the steps would make of a product of zero."""
 
     product: Node
-    scale: float = 1.0
-    masks: tuple[tuple[Value | Node, float], ...] = ()
-    """A node is a SELECT between the scores and a swamping constant."""
+    scale: float
+    steps: tuple[tuple[Node, Value], ...] = ()
+    """In order, each scaling, addition or selection, with the input by which the scores enter it."""
 
 
-def attend(query: Value, key: Value, value: Value, mask: Value | None, scale: float, causal: bool) -> Value:
+def attend(query: Value, key: Value, value: Value, mask: Value | None, **attrs: Any) -> Value:
     """Takes and gives [batch, heads, length, depth]. The reordering cancels against the model's own."""
-    heads, depth = query.dims[1], value.dims[3]
-    assert isinstance(heads, int)
-    inputs = map(_merged_heads, (query, key, value))
-    result = query.builder.apply("ATTENTION", *inputs, mask, heads=heads, scale=scale, causal=causal)
-    return transposed(reshaped(result, (*result.dims[:2], heads, depth)), _HEADS_SECOND)
+    unshared = _unrepeated(key), _unrepeated(value)
+    key, value = unshared if unshared[0].dims[1] == unshared[1].dims[1] else (key, value)
+    heads, key_heads = query.dims[1], key.dims[1]
+    attrs |= {"heads": heads, "key_heads": None if key_heads == heads else key_heads}
+    result = query.builder.apply("ATTENTION", *map(_as_stored, (query, key, value)), mask, **attrs)
+    return transposed(reshaped(result, (*result.dims[:2], heads, value.dims[3])), _HEADS_SECOND)
 
 
-def _merged_heads(value: Value) -> Value:
+def _as_stored(value: Value) -> Value:
+    """In whichever of ATTENTION's two layouts takes no moving."""
+    if value.type.rank != 4 or not isinstance(product(value.dims[1::2]), int):
+        return value
     batch, heads, length, depth = value.dims
-    assert isinstance(heads, int)
-    assert isinstance(depth, int)
-    return reshaped(transposed(value, _HEADS_SECOND), (batch, length, heads * depth))
+    if heads == 1:
+        return squeezed(value, 1)
+    if not value.made_by("TRANSPOSE"):
+        return value
+    return reshaped(transposed(value, _HEADS_SECOND), (batch, length, product((heads, depth))))
+
+
+def _unrepeated(value: Value) -> Value:
+    """The heads from before each was repeated for a group of the query's."""
+    merging = value.made_by(*RESHAPES)
+    if not merging or not (repeating := merging.source.made_by("BROADCAST_TO", "TILE")):
+        return value
+    before, after = repeating.source.known_dims, merging.source.known_dims
+    if not before or not after or len(after) != 5 or before != (*after[:2], 1, *after[3:]):
+        return value
+    fits = isinstance(after[1], int) and value.dims == (after[0], product(after[1:3]), *after[3:])
+    return squeezed(repeating.source, 2) if fits else value
 
 
 def can_attend(query: Value, key: Value, value: Value) -> bool:
-    """Whether they have the same heads, with known depths, and show no sign of a broadcast batch."""
-    dims = [each.dims for each in (query, key, value)]
-    known = all(isinstance(dim, int) and dim > 0 for each in dims for dim in each[1::2])
-    return known and all(each[1] == dims[0][1] and _may_equal(each[0], dims[0][0]) for each in dims)
-
-
-def _may_equal(first: Dim, second: Dim) -> bool:
-    """Two unknown extents that turn out to differ are an error in ATTENTION, never a wrong result."""
-    return first == second or (isinstance(first, Unknown) and isinstance(second, Unknown))
+    """Whether heads and depths are known, and the key and value have the same heads."""
+    known = all(isinstance(dim, int) and dim > 0 for each in (query, key, value) for dim in each.dims[1::2])
+    return known and key.dims[1] == value.dims[1] and exact_quotient(query.dims[1], key.dims[1]) is not None
 
 
 def attention(node: Node) -> Value | None:
+    if node.kind == "ATTENTION":  # Transpositions may have sunk as far as its inputs.
+        return node.redone(*map(_as_stored, node.operands[:3]))
     if node.kind != "BATCH_MATMUL" or node["adj_x"] or node["adj_y"] or not node.types[0].kind.is_float:
         return None
     weights, value = node.operands
-    softmax, rank = _unguarded(weights).made_by("SOFTMAX"), weights.type.rank
+    unguarded, rank = _unguarded(weights), weights.type.rank
+    softmax = unguarded.made_by("SOFTMAX")
     if not softmax or rank not in (3, 4) or softmax["axis"] not in (-1, rank - 1) or weights.uses > 1:
         return None
-    scores = _scores(softmax.source, softmax["beta"], _MAX_STEPS)
+    scores = None if softmax.parameters else _scores(softmax.source, softmax["beta"], _MAX_STEPS)
     if not scores or any(each.type.rank != rank for each in (*scores.product.operands, value)):
         return None
     (query, query_scale), (key, key_scale) = map(_unscaled, scores.product.operands)
     if not scores.product["adj_y"]:
         key = transposed(key, (*range(rank - 2), rank - 1, rank - 2))
     mask, scale = _mask(scores), scores.scale * query_scale * key_scale
+    # A softmax applies its beta to differences, which cannot overflow as a scaled mask could.
+    if not 1e-30 < abs(scale) < 1e30 or (mask and softmax["beta"] != 1):
+        return None
     if rank == 3:  # The heads are part of the batch.
         query, key, value = (expanded(each, 1) for each in (query, key, value))
         mask = mask and expanded(with_rank(mask, 3), 1)
     query, key, value = map(_with_known_heads, (query, key, value))
-    if not can_attend(query, key, value) or not math.isfinite(scale):
+    if not can_attend(query, key, value) or key.dims[1] not in (1, query.dims[1]):
         return None
-    if mask:
-        pairs = zip(with_rank(mask, 4).dims, (*query.dims[:3], key.dims[2]), strict=True)
-        if any(dim == 1 and own != 1 and isinstance(own, int) for own, dim in pairs):
-            return None
-    result = attend(query, key, value, mask, scale, causal=False)
+    if mask and query.dims[1] == 1 and mask.dims[-3:-2] not in ((), (1,)):  # It may make more heads.
+        return None
+    result = attend(query, key, value, mask, scale=scale, nan_to_zero=unguarded is not weights)
     return result if rank == 4 else reshaped(result, (result.dims[0], *result.dims[2:]))
 
 
@@ -96,7 +111,7 @@ def _with_known_heads(value: Value) -> Value:
 
 
 def _unguarded(weights: Value) -> Value:
-    """Without the step that turns the NaNs of a wholly masked row into zeros, which ATTENTION does too."""
+    """Without the step that turns NaNs into zeros, which exporters add for wholly masked rows."""
     if node := weights.made_by("SELECT"):
         condition, zero, kept = node.operands
         test = condition.made_by("NOT_EQUAL")
@@ -107,33 +122,37 @@ def _unguarded(weights: Value) -> Value:
 
 def _scores(value: Value, scale: float, steps: int) -> _Scores | None:
     """Reads `scale * value` as scores."""
-    if (product := value.made_by("BATCH_MATMUL")) and not product["adj_x"]:
-        return _Scores(product, scale)
-    if not steps or value.uses > 1:
+    if (node := value.made_by("BATCH_MATMUL")) and not node["adj_x"]:
+        return _Scores(node, scale)
+    if not steps or value.uses > 1 or not (node := value.node):
         return None
-    if scaled := scaling(value.node):
-        return _scores(scaled[0], scale * scaled[1], steps - 1) if scaled[1] > 0 else None
-    node = value.made_by("ADD", "SELECT")
-    for inner, other in (node.operands[-2:], node.operands[:-3:-1]) if node else ():
-        assert node
-        number = scalar(other, inner)
-        adds = node.kind == "ADD" or (number is not None and number * min(scale, 1) <= _SWAMPING)
-        if adds and (scores := _scores(inner, scale, steps - 1)):
-            mask = other if node.kind == "ADD" else node
-            return replace(scores, masks=(*scores.masks, (mask, scale)))
+    ways = []
+    if scaled := scaling(node):
+        ways = [scaled] if scaled[1] > 0 else []
+    elif value.made_by("ADD", "SELECT"):
+        for inner, other in node.operands[-2:], node.operands[:-3:-1]:
+            number = scalar(other, inner)
+            if node.kind == "ADD" or (number is not None and number * min(scale, 1) <= EXCLUDING):
+                ways.append((inner, 1.0))
+    for inner, factor in ways:
+        if scores := _scores(inner, scale * factor, steps - 1):
+            return replace(scores, steps=(*scores.steps, (node, inner)))
     return None
 
 
 def _mask(scores: _Scores) -> Value | None:
-    total = None
-    for mask, factor in scores.masks:
-        if isinstance(mask, Node):
-            condition, *choices = mask.operands
-            mask = condition.select(*(each if each.array is not None else each.like(0) for each in choices))
-        if mask.array is None or mask.array.any():
-            term = mask if factor == 1 else mask * factor
-            total = total + term if total else term
-    return total
+    """The file's own steps make it, so a selection replaces earlier masks, and sums overflow alike."""
+    mask = None
+    for node, inner in scores.steps:
+        at = node.operands.index(inner)
+        if mask or node.kind == "SELECT":
+            mask = node.redone(*node.inputs[:at], mask or inner.like(0))
+        elif node.kind == "ADD":
+            mask = node.operands[1 - at]
+    if not mask or mask.array is None or mask.array.any():
+        return mask
+    dims = scores.steps[0][1].dims
+    return None if broadcast(mask.dims, dims) == dims else mask
 
 
 def _unscaled(value: Value) -> tuple[Value, float]:

@@ -39,7 +39,10 @@ def feeding_transpositions(graph: Graph) -> set[Operation]:
 
 
 def past_operands(node: Node, *, at_a_cost: bool = False) -> Value | None:
-    """Sinks through an operation on several inputs. `at_a_cost` allows transposing the others to match."""
+    """Sinks through an operation on several inputs.
+
+    `at_a_cost` allows transposing the others to match, unless they are the larger.
+    """
     if node.kind not in ELEMENTWISE and node.kind != "CONCATENATION":
         return None
     if any(value.known_dims is None or value.type.channels for value in node.operands):
@@ -48,14 +51,15 @@ def past_operands(node: Node, *, at_a_cost: bool = False) -> Value | None:
     turned = [(value, order) for value in node.operands if value.rank == rank and (order := _order(value))]
     if not turned:
         return None
-    _, order = max(turned, key=lambda each: sum(dim != 1 for dim in each[0].dims))
+    largest, order = max(turned, key=lambda each: _breadth(each[0]))
     back = inverse(order)
 
     def is_free(value: Value) -> bool:
         dims = (1,) * (rank - value.rank) + value.dims
         return value.array is not None or _order(value) == order or _moves_nothing(dims, back)
 
-    if not at_a_cost and not all(map(is_free, node.operands)):
+    costly = [value for value in node.operands if not is_free(value)]
+    if any(not at_a_cost or _breadth(value) > _breadth(largest) for value in costly):
         return None
     inputs = [
         value if value.rank == 0 else transposed(with_rank(value, rank), back) for value in node.operands
@@ -194,6 +198,10 @@ def as_reshape(node: Node) -> Value | None:
 def _order(value: Value) -> Order | None:
     node = value.made_by("TRANSPOSE")
     return node["perm"] if node and node.source.known_dims is not None else None
+
+
+def _breadth(value: Value) -> int:
+    return sum(dim != 1 for dim in value.dims)
 
 
 def _moves_nothing(dims: Dims, order: Sequence[int]) -> bool:

@@ -231,6 +231,15 @@ def _matmul(node: Node) -> Dims:
     return (*broadcast(x[:-2], y[:-2]), x[-1 if node["adj_x"] else -2], y[-2 if node["adj_y"] else -1])
 
 
+def _attention(node: Node) -> Dims:
+    query, key, value, *masks = (each.dims for each in node.operands)
+    require(all(len(each) in (3, 4) for each in (query, key, value)), "its inputs must have 3 or 4 axes")
+    mask, heads = (1, 1, 1, 1, *(masks[0] if masks else ())), _dim(node["heads"])
+    rows = broadcast((query[0], query[-2]), (key[0], 1), (value[0], 1), mask[-4::2])
+    side_by_side = 1 if len(value) == 4 else _dim(node["key_heads"] or node["heads"])
+    return *rows, _dim(exact_quotient(product((heads, value[-1])), side_by_side))
+
+
 def _gather_nd(node: Node) -> Dims | None:
     data, indices = (value.dims for value in node.operands)
     return (*indices[:-1], *data[indices[-1] :]) if isinstance(indices[-1], int) else None
@@ -287,7 +296,7 @@ _RULES: dict[str, Callable[[Node], Dims | None]] = {
     "TILE": _tile,
     "FULLY_CONNECTED": _dense,
     "BATCH_MATMUL": _matmul,
-    "ATTENTION": lambda node: (*node.source.dims[:2], node.operands[2].dims[2]),
+    "ATTENTION": _attention,
     "GATHER": lambda node: _with(
         node.source.dims, node["axis"], *node.operands[1].dims[node["batch_dims"] :]
     ),

@@ -5,10 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnsched.core.errors import require
+from nnsched.core.errors import BadDataError, require
+from nnsched.graph.sizes import less
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.numeric import F16, F32, broadcast, uniform_types, without_float16
 from nnsched.ops.signature import Attr, Call, Param, Signature, Trait
+
+EXCLUDING = -1e20
+"""A mask of this or less excludes its key. It would swamp any ordinary score, so it replaces the score."""
 
 
 def normalized_rows(call: Call) -> tuple[int, int]:
@@ -36,13 +40,16 @@ def _layer(call: Call, values: Array, scale: Array, bias: Array | None) -> Array
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    """The query is [batch, queries, heads * depth], the key [batch, keys, heads * depth].
+    """The query, key and value are each [batch, length, heads * depth] or [batch, heads, length, depth].
 
-    The value is [batch, keys, heads * value_depth], and the output [batch, queries, heads * value_depth].
+    The key and value have `key_heads` heads, each of which serves that share of the query's, in order.
+    Batches and the mask broadcast, as they would in the two products. The output is
+    [batch, queries, heads * value_depth].
     """
 
     batch: int
     heads: int
+    key_heads: int
     queries: int
     keys: int
     depth: int
@@ -54,17 +61,38 @@ class Attention:
         return self.batch, self.heads, self.queries, self.keys
 
 
+def _by_head(call: Call, position: int) -> Extents:
+    """The shape of an input of ATTENTION with its heads second. A mask always has them so."""
+    type_, name = call.inputs[position], ("query", "key", "value", "mask")[position]
+    shape = type_.extents if type_ else ()
+    if name == "mask":
+        require(len(shape) <= 4, f"the mask {list(shape)} has more than 4 axes")
+        return (1,) * (4 - len(shape)) + shape
+    heads = call["heads"] if name == "query" or call["key_heads"] is None else call["key_heads"]
+    require(len(shape) in (3, 4), f"the {name} must have 3 or 4 axes, but is {list(shape)}")
+    even = heads > 0 and shape[-1] > 0 and (shape[2] % heads == 0 if len(shape) == 3 else shape[1] == heads)
+    require(even, f"the {name} {list(shape)} does not divide into {heads} heads")
+    return shape if len(shape) == 4 else (shape[0], heads, shape[1], shape[2] // heads)
+
+
 def attention_geometry(call: Call) -> Attention:
-    query, key, value = map(call.shape, range(3))
-    heads, mask = call["heads"], call.inputs[3]
-    fits = query[::2] == key[::2] and key[:2] == value[:2]
-    require(fits, f"the query {list(query)}, key {list(key)} and value {list(value)} do not fit together")
-    even = heads > 0 and all(width > 0 and width % heads == 0 for width in (query[2], value[2]))
-    require(even, f"widths of {query[2]} and {value[2]} do not divide into {heads} heads")
-    shape = Attention(query[0], heads, query[1], key[1], query[2] // heads, value[2] // heads)
-    fits = mask is None or broadcast(mask.extents, shape.scores_shape) == shape.scores_shape
-    require(fits, f"the mask {mask} does not broadcast to {list(shape.scores_shape)}")
-    return shape
+    query, key, value, mask = (_by_head(call, at) for at in range(4))
+    require(query[1] % key[1] == 0, f"{query[1]} heads cannot share {key[1]} key heads equally")
+    batch, heads, queries, keys = broadcast(
+        query[:3] + key[2:3], (key[0], 1, 1, 1), (value[0], 1, 1, 1), mask
+    )
+    if heads != query[1] or query[3] != key[3] or keys != value[2]:
+        shapes = ", ".join(str(list(type_.extents)) for type_ in call.inputs if type_)
+        raise BadDataError(f"inputs of {shapes} do not fit together in {query[1]} heads")
+    return Attention(batch, query[1], key[1], queries, keys, query[3], value[3])
+
+
+def attention_strides(call: Call, position: int) -> Extents:
+    """The elements between an input's batches, heads, rows and columns, or 0 where it broadcasts."""
+    _, heads, length, depth = shape = _by_head(call, position)
+    merged = position < 3 and len(call.shape(position)) == 3
+    steps = heads * length * depth, *((depth, heads * depth) if merged else (length * depth, depth)), 1
+    return tuple(step * less(1, extent) for step, extent in zip(steps, shape, strict=True))
 
 
 def _attention_shapes(call: Call) -> list[Extents]:
@@ -73,22 +101,39 @@ def _attention_shapes(call: Call) -> list[Extents]:
 
 
 def _attend(call: Call, query: Array, key: Array, value: Array, mask: Array | None) -> Array:
-    """With `causal`, query i sees keys 0 to i. A query whose scores are all minus infinity gives zeros."""
+    """With `causal`, query i sees keys 0 to i. A query whose scores are all minus infinity gives zeros.
+
+    With `nan_to_zero`, so does one whose softmax is NaN.
+    """
     shape = attention_geometry(call)
 
-    def by_head(rows: Array) -> Array:
-        split = rows.reshape(*rows.shape[:2], shape.heads, rows.shape[2] // shape.heads)
-        return without_float16(split.swapaxes(1, 2))
+    def by_head(position: int, rows: Array) -> Array:
+        batch, heads, length, depth = _by_head(call, position)
+        split = rows if rows.ndim == 4 else rows.reshape(batch, length, heads, depth).swapaxes(1, 2)
+        return without_float16(split).repeat(shape.heads // heads, 1)
 
-    scores = by_head(query) @ by_head(key).mT * float(call["scale"])
-    if mask is not None:
-        scores += mask
+    query, key, value = map(by_head, range(3), (query, key, value))
+    added = np.broadcast_to(np.float32(0) if mask is None else without_float16(mask), shape.scores_shape)
     if call["causal"]:
-        scores = np.where(np.tri(shape.queries, shape.keys, dtype=bool), scores, -np.inf)
+        added = np.where(np.tri(shape.queries, shape.keys, dtype=bool), added, -np.inf)
+    scores = np.where(added <= EXCLUDING, added, query @ key.mT * float(call["scale"]) + added)
     highest = scores.max(-1, keepdims=True, initial=-np.inf)
     odds = np.exp(scores - np.where(highest == -np.inf, 0, highest))
-    weights = odds / np.maximum(odds.sum(-1, keepdims=True), 1)  # The highest score alone gives 1.
-    return np.asarray(weights @ by_head(value)).swapaxes(1, 2).reshape(call.output.extents)
+    total = odds.sum(-1, keepdims=True)
+    result = _weighted(odds / np.maximum(total, 1), value, added)  # The highest score alone gives 1.
+    if call["nan_to_zero"]:
+        result = np.where(np.isnan(total), 0, result)
+    return result.swapaxes(1, 2).reshape(call.output.extents)
+
+
+def _weighted(weights: Array, value: Array, mask: Array) -> Array:
+    """Their product, less the keys that the mask left with no weight, since 0 times NaN would be NaN."""
+    finite = np.isfinite(value)
+    result: Array = weights @ np.where(finite, value, 0)
+    for at in np.flatnonzero(~finite.all((0, 1, 3))):
+        weight, row = weights[..., at, None], np.where(finite[:, :, at], 0, value[:, :, at])[:, :, None]
+        result += np.where((weight == 0) & (mask[..., at, None] <= EXCLUDING), 0, weight * row)
+    return result
 
 
 def _attention_work(call: Call) -> int:
@@ -109,8 +154,13 @@ SIGNATURES = (
     Signature(
         name="ATTENTION",
         inputs="query key value mask?",
-        ranks={"query": 3, "key": 3, "value": 3},
-        attrs={"heads": Attr(Param.INT), "scale": Attr(Param.FLOAT), "causal": Attr(Param.BOOL, False)},
+        attrs={
+            "heads": Attr(Param.INT),
+            "scale": Attr(Param.FLOAT),
+            "causal": Attr(Param.BOOL, False),
+            "key_heads": Attr(Param.INT, None),
+            "nan_to_zero": Attr(Param.BOOL, False),
+        },
         types=uniform_types({}, F32, F16),
         shapes=_attention_shapes,
         reference=_attend,

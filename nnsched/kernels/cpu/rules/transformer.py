@@ -1,17 +1,16 @@
 """Layer normalisation and attention."""
 
-import math
-
 import numpy as np
 
+from nnsched.graph.sizes import divide_up, smaller
 from nnsched.graph.types import Kind
-from nnsched.kernels.cpu.native.attention import Attend, Mask, attend, block_queries, spare_bytes
+from nnsched.kernels.cpu.native.attention import Attend, Operand, attend, block_queries, spare_bytes
 from nnsched.kernels.cpu.native.normalize import Standardize, standardize
 from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.lowering.sites import Site
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.kernel import Call
-from nnsched.ops.families.transformer import attention_geometry, normalized_rows
+from nnsched.ops.families.transformer import EXCLUDING, attention_geometry, attention_strides, normalized_rows
 
 
 def _is_float32(site: Site) -> bool:
@@ -27,28 +26,29 @@ def _layer_normalization(places: Places, site: Site) -> None:
         ends = to + 4 * start * length, source + 4 * start * length
         return [standardize(Standardize(*ends, scale, added, stop - start, length, site.call["epsilon"]))]
 
-    assembler.share(rows, rows * (100 + 12 * length / target.current().lanes), part)
+    assembler.share(rows, rows * (100 + 12 * length // target.current().lanes), part)
 
 
 def _attention(places: Places, site: Site) -> None:
-    shape, assembler = attention_geometry(site.call), places.assembler
-    tensors = places[site.result], places[site.source(0)], places[site.source(1)], places[site.source(2)]
-    mask = Mask(assembler.numbers([0]), 0, 0, 0, 0)
-    if (index := site.input(3)) is not None:
-        mask = Mask(places[index], *places.view(index, 4).strides)
+    call, shape, assembler = site.call, attention_geometry(site.call), places.assembler
+
+    def operand(position: int) -> Operand:
+        address = assembler.numbers([0]) if (index := site.input(position)) is None else places[index]
+        return Operand(address, *(4 * stride for stride in attention_strides(call, position)))
+
+    operands = operand(0), operand(1), operand(2), operand(3)
     spare = assembler.scratch(spare_bytes(shape.keys, shape.depth, shape.value_depth))
-    sizes = shape.heads, shape.queries, shape.keys, shape.depth, shape.value_depth
+    group = shape.heads // shape.key_heads
+    sizes = shape.heads, group, shape.queries, shape.keys, shape.depth, shape.value_depth
+    options = call["scale"], EXCLUDING, call["causal"], call["nan_to_zero"]
 
     def part(start: int, stop: int) -> list[Call]:
-        return [
-            attend(
-                Attend(start, stop, *tensors, mask, spare, *sizes, site.call["scale"], site.call["causal"])
-            )
-        ]
+        return [attend(Attend(start, stop, places[site.result], *operands, spare, *sizes, *options))]
 
-    blocks = shape.batch * shape.heads * math.ceil(shape.queries / block_queries())
-    depths = shape.depth + shape.value_depth
-    assembler.share(blocks, blocks * (shape.keys * (depths + 30) + 2 * block_queries() * depths), part)
+    blocks, depths = divide_up(shape.queries, block_queries()), shape.depth + shape.value_depth
+    for_a_key = smaller(blocks * (depths + 30), shape.queries * (depths // 4 + 4))
+    for_a_head = shape.keys * for_a_key + 2 * shape.queries * depths + 200
+    assembler.share(shape.batch * shape.heads * blocks, shape.batch * shape.heads * for_a_head, part)
 
 
 RULES = {

@@ -9,15 +9,15 @@ from nnsched.kernels.cuda.native.attention import (
     QUERIES,
     THREADS,
     Attend,
-    Mask,
+    Operand,
     attention,
 )
 from nnsched.kernels.cuda.native.language import divisor
 from nnsched.kernels.cuda.rules.statistics import normalize_rows
-from nnsched.kernels.cuda.views import ABSENT, storage_of, tensor_of, view_of
+from nnsched.kernels.cuda.views import ABSENT, storage_of, tensor_of
 from nnsched.kernels.lowering.sites import Site
 from nnsched.memory.preference import round_up
-from nnsched.ops.families.transformer import attention_geometry, normalized_rows
+from nnsched.ops.families.transformer import EXCLUDING, attention_geometry, attention_strides, normalized_rows
 
 
 def _layer_normalization(assembler: Assembler, site: Site) -> None:
@@ -25,19 +25,24 @@ def _layer_normalization(assembler: Assembler, site: Site) -> None:
 
 
 def _attention(assembler: Assembler, site: Site) -> None:
-    call, shape, mask = site.call, attention_geometry(site.call), Mask(ABSENT)
-    if (index := site.input(3)) is not None:
-        view = view_of(assembler, index, 4)
-        mask = Mask(tensor_of(view.address, view.type, 1), *view.strides)
-    query, key = (tensor_of(assembler[site.source(at)], call.output, shape.depth) for at in (0, 1))
-    value, target = (
-        tensor_of(assembler[index], call.output, shape.value_depth) for index in (site.source(2), site.result)
-    )
+    call, shape = site.call, attention_geometry(site.call)
+
+    def operand(position: int, row: int) -> Operand:
+        index = site.input(position)
+        tensor = ABSENT if index is None else tensor_of(assembler[index], call.output, row)
+        return Operand(tensor, *attention_strides(call, position))
+
+    query, key = operand(0, shape.depth), operand(1, shape.depth)
+    value, mask = operand(2, shape.value_depth), operand(3, 1)
+    target = tensor_of(assembler[site.result], call.output, shape.value_depth)
     tiles = math.ceil(shape.queries / QUERIES)
-    geometry = divisor(shape.heads), divisor(tiles), shape.queries, shape.keys, shape.depth, shape.value_depth
-    record = Attend(query, key, value, target, mask, *geometry, call["scale"], int(call["causal"]))
+    group = shape.heads // shape.key_heads
+    sizes = shape.queries, shape.keys, shape.depth, shape.value_depth
+    geometry = divisor(shape.heads), divisor(group), divisor(tiles), *sizes
+    options = call["scale"], EXCLUDING, int(call["causal"]), int(call["nan_to_zero"])
+    record = Attend(query, key, value, mask, target, *geometry, *options)
     depths = round_up(shape.depth, DEPTH_STEP), round_up(shape.value_depth, DEPTH_STEP)
-    variant = storage_of(call.output), *depths, index is not None
+    variant = storage_of(call.output), *depths, site.input(3) is not None
     assembler.launch(attention, record, shape.batch * shape.heads * tiles, THREADS, *variant)
 
 
