@@ -16,12 +16,14 @@ from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.rules import (
     detection,
     elementwise,
+    fourier,
     generation,
     gru,
     indexing,
     lstm,
     matmul,
     movement,
+    resampling,
     resize,
     rounding,
     scanning,
@@ -29,6 +31,7 @@ from nnsched.kernels.cpu.rules import (
     searching,
     statistics,
     transformer,
+    warping,
 )
 from nnsched.kernels.cpu.strided import copy_bytes
 from nnsched.kernels.lowering import layer
@@ -195,7 +198,7 @@ def _emit_while(places: Places, site: Site) -> None:
 _FAMILIES = (
     *(detection, elementwise, gru, indexing, lstm, matmul, movement),
     *(resize, rounding, scanning, searching, statistics, transformer),
-    *(generation, scattering),
+    *(fourier, generation, resampling, scattering, warping),
 )
 RULES: dict[str, Rule] = {
     **{kind: rule for family in _FAMILIES for kind, rule in family.RULES.items()},

@@ -1,15 +1,20 @@
-"""Interpolation along one axis in any of ONNX's ways. A resizing of several axes takes them in turn."""
+"""Interpolation along one axis in any of ONNX's ways.
+
+A resizing of several axes takes them in turn, with float32 between them so that it rounds only once.
+"""
 
 import math
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
 from nnsched.core.errors import require
+from nnsched.graph.sizes import equal, less
 from nnsched.graph.types import Array, Extents
 from nnsched.ops.movement import axis_of, replaced
 from nnsched.ops.numeric import F16, F32, INTEGERS, uniform_types
-from nnsched.ops.signature import Attr, Call, Param, Signature
+from nnsched.ops.signature import Attr, Call, Param, Signature, Types
 
 Filter = IntEnum("Filter", "ROUND_PREFER_FLOOR ROUND_PREFER_CEIL FLOOR CEIL LINEAR CUBIC")
 """The first four take the nearest element."""
@@ -27,16 +32,15 @@ def cubic_weights(distance: Array, a: float) -> Array:
     return np.where(d <= 1, ((a + 2) * d - a - 3) * d * d + 1, np.where(d < 2, a * (d - 1) * (d - 2) ** 2, 0))
 
 
-def _check(call: Call) -> None:
-    blends = call["filter"] in (Filter.LINEAR, Filter.CUBIC)
-    require(call.output.kind.is_float or not blends, "integers cannot be blended")
-
-
 def _shapes(call: Call) -> list[Extents]:
     require(call["filter"] in set(Filter) and call["grid"] in set(Grid), "there is no such filter or grid")
     source, size, scale = call.shape()[axis_of(call)], call["size"], call["scale"]
-    require(size >= 0 and (source or not size), f"an extent of {source} cannot be resampled to {size}")
+    require(
+        size >= 0 and less(0, source) + equal(size, 0), f"an extent of {source} cannot be resampled to {size}"
+    )
     require(scale is None or 0 < scale < 2**31, f"the scale must be positive and finite, not {scale}")
+    converts = call.output.kind is not call.input().kind
+    require(call["filter"] >= Filter.LINEAR or not converts, "only a blend can change the type")
     require(math.isfinite(call["start"] + call["end"]), "start and end must be finite")
     return [replaced(call.shape(), axis_of(call), size)]
 
@@ -87,6 +91,20 @@ def _taps(call: Call, positions: Array, source: int) -> tuple[Array, Array]:
     return taps, weights / weights.sum(1, keepdims=True)
 
 
+def stored(values: Array, dtype: np.dtype[Any]) -> Array:
+    """Integers saturate, with NaN as zero, and halves go to the even one."""
+    if dtype.kind == "f":
+        return np.asarray(values, dtype)
+    limited = np.clip(np.nan_to_num(values), *float32_limits(dtype))
+    return np.asarray(np.rint(np.asarray(limited, np.float32)), dtype)
+
+
+def float32_limits(dtype: np.dtype[Any]) -> tuple[float, float]:
+    """The range of an integer type, as far as float32 can state it."""
+    limits = np.iinfo(dtype)
+    return limits.min, min(limits.max, float(np.nextafter(np.float32(limits.max + 1), np.float32(0))))
+
+
 def _resample(call: Call, data: Array) -> Array:
     if not call.output.size:
         return np.empty(call.output.extents, data.dtype)
@@ -101,10 +119,10 @@ def _resample(call: Call, data: Array) -> Array:
     else:
         taps, weights = _taps(call, positions, last + 1)
         terms = (take(tap) * weight.reshape(along) for tap, weight in zip(taps.T, weights.T, strict=True))
-        result = sum(terms, np.zeros(()))
+        result = stored(sum(terms, np.zeros(())), call.output.dtype)
     if call["grid"] == Grid.TF_CROP_AND_RESIZE:
         outside = (positions < 0) | (positions > last)
-        return np.where(outside.reshape(along), call["outside_value"], result)
+        return np.where(outside.reshape(along), stored(np.array(call["outside_value"]), result.dtype), result)
     return result
 
 
@@ -121,8 +139,10 @@ SIGNATURES = (
             **dict.fromkeys(("start", "outside_value"), Attr(Param.FLOAT, 0.0)),
             "end": Attr(Param.FLOAT, 1.0),
         },
-        types=uniform_types({}, F32, F16, *INTEGERS),
-        check=_check,
+        types=[
+            *uniform_types({}, F32, F16, *INTEGERS),
+            *(Types((F32,), (kind,), None) for kind in INTEGERS),
+        ],
         shapes=_shapes,
         reference=_resample,
         work=lambda call: 4 * max(call.output.size, call.input().size),

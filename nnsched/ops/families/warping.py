@@ -15,7 +15,7 @@ Blend = IntEnum("Blend", "NEAREST LINEAR CUBIC")
 Beyond = IntEnum("Beyond", "ZEROS BORDER REFLECTION")
 """What lies outside the image."""
 
-_TAPS = {Blend.NEAREST: 1, Blend.LINEAR: 2, Blend.CUBIC: 4}
+TAPS = {Blend.NEAREST: 1, Blend.LINEAR: 2, Blend.CUBIC: 4}
 _FAR = 2.0**40
 
 
@@ -43,7 +43,7 @@ def _taps(call: Call, coordinates: Array, extent: int) -> list[tuple[Array, Arra
     positions = shares * (extent - 1) if call["align_corners"] else shares * extent - 0.5
     if call["beyond"] != Beyond.ZEROS and call["blend"] != Blend.CUBIC:
         positions = _folded(call, positions, extent)
-    taps, count = [], _TAPS[call["blend"]]
+    taps, count = [], TAPS[call["blend"]]
     for offset in range(count):
         if count == 1:
             pixels, weights = np.rint(positions), np.ones_like(positions)
@@ -66,7 +66,8 @@ def _sample(call: Call, image: Array, grid: Array) -> Array:
     result = np.zeros(call.output.extents, np.promote_types(image.dtype, np.float32))
     for corner in itertools.product(*by_axis):
         pixels, weights = zip(*corner, strict=True)
-        result += image[(batch, *pixels)] * np.prod(weights, 0, result.dtype)[..., None]
+        weight = np.prod(weights, 0, result.dtype)[..., None]
+        result += np.where(weight == 0, 0, image[(batch, *pixels)]) * weight  # Padding hides even a NaN.
     return result
 
 
@@ -82,6 +83,6 @@ SIGNATURES = (
         types=uniform_types({}, F32, F16),
         shapes=_shapes,
         reference=_sample,
-        work=lambda call: call.output.size * _TAPS[call["blend"]] ** call.shape(1)[-1],
+        work=lambda call: call.output.size * TAPS[call["blend"]] ** call.shape(1)[-1],
     ),
 )

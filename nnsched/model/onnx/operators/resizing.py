@@ -11,7 +11,7 @@ from nnsched.model.optimize.movement import cast, extent, inverse, moved_axis, p
 from nnsched.model.optimize.values import Value
 from nnsched.ops.families.resampling import Filter, Grid
 from nnsched.ops.families.warping import Beyond, Blend
-from nnsched.ops.numeric import normalized_axis
+from nnsched.ops.numeric import INTEGERS, normalized_axis
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,11 +81,14 @@ def _resize(op: Operator) -> Value:
     if filter_ >= Filter.LINEAR and x.kind is Kind.FLOAT16:
         real = cast(x, Kind.FLOAT32)
     for at, (axis, target) in enumerate(targets.items()):
+        # Plain linear blends of integers are cut towards zero, as in ONNX Runtime. The others are rounded.
+        rounds = (filter_ is Filter.CUBIC or options["antialias"]) and x.kind in INTEGERS
         if region:
             options |= {"start": picked(region, 0, at), "end": picked(region, 0, at + len(targets))}
         if axis in changed:
             real = real.apply(
                 "RESAMPLE",
+                to=x.kind if rounds and axis == list(changed)[-1] else real.kind,
                 axis=axis,
                 size=target.size,
                 scale=target.scale,
