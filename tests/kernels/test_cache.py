@@ -32,6 +32,14 @@ def compiles(monkeypatch):
     return load
 
 
+def test_no_module_is_left_to_the_garbage_collector(monkeypatch):
+    """It may free the module's context first, and then the process dies."""
+    modules, optimised = [], compiler.optimised
+    monkeypatch.setattr(compiler, "optimised", lambda *each: modules.append(optimised(*each)) or modules[0])
+    assert compiler.object_code(start_timer.make(), Timer, "kernel", target.current())
+    assert modules[0].closed
+
+
 def test_a_kernel_is_compiled_once(folder, compiles):
     assert [compiles(), compiles()] == [True, False]
     assert len(list(folder.iterdir())) == 1

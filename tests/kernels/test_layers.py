@@ -300,8 +300,9 @@ def test_depthwise_bytes_sum_exactly_whatever_their_weights_zero(byte_products, 
 def test_vnni_instructions_are_used(dot, instruction, cpu, features, monkeypatch):
     machine = replace(target.current(), cpu=cpu, features=features)
     monkeypatch.setattr(target, "current", lambda: machine)
-    module = compiler.optimised(gemm.make(6, 2, 1, dot, Epilogue("int8", True)), Gemm, "kernel", machine)
-    assert compiler.machine_for(machine).emit_assembly(module).count(instruction) == 12
+    function = gemm.make(6, 2, 1, dot, Epilogue("int8", True))
+    with compiler.optimised(function, Gemm, "kernel", machine) as module:
+        assert compiler.machine_for(machine).emit_assembly(module).count(instruction) == 12
 
 
 def test_shapes_share_their_packed_weights():

@@ -25,6 +25,7 @@ def machine_for(target: Target) -> binding.TargetMachine:
 
 
 def optimised(function: Callable[..., Any], record: type, symbol: str, target: Target) -> binding.ModuleRef:
+    """The caller must close it. The garbage collector may free its context first, which is a crash."""
     from nnsched.kernels.simd.bridge import translate  # numba takes longer to import than a model to load.
 
     texts, inner, returns = translate(function, record)
@@ -45,7 +46,8 @@ def optimised(function: Callable[..., Any], record: type, symbol: str, target: T
 
 
 def object_code(function: Callable[..., Any], record: type, symbol: str, target: Target) -> bytes:
-    return bytes(machine_for(target).emit_object(optimised(function, record, symbol, target)))
+    with optimised(function, record, symbol, target) as module:
+        return bytes(machine_for(target).emit_object(module))
 
 
 def _entry(symbol: str, inner: str, record: type, returns: bool) -> ir.Module:
