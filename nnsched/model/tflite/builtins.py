@@ -6,9 +6,8 @@ from functools import partial
 from typing import Any
 
 from nnsched.core.errors import require
-from nnsched.graph.graph import FromTensor
 from nnsched.graph.types import Kind, Rounding, TensorType
-from nnsched.model.tflite import control, recurrent
+from nnsched.model.tflite import control, recurrent, spectra
 from nnsched.model.tflite.node import Node
 from nnsched.ops.families.hashing import Projection
 from nnsched.ops.registry import signature_of
@@ -112,13 +111,8 @@ def _reshape(node: Node) -> None:
 
 
 def _resize(node: Node) -> None:
-    size = node.attribute("RESHAPE", "shape", node.input(1))
-    if isinstance(size, FromTensor):
-        sides = [node.scope.add(node.type(size.index).with_shape(None)) for _ in range(2)]
-        node.emit("SPLIT", [size.index], sides, {"num_splits": 2})
-        size = tuple(map(FromTensor, sides))
-    require(len(size) == 2, f"the size must have 2 values, not {len(size)}")
-    _convert(node, operands="input _", height=size[0], width=size[1])
+    height, width = node.pair(1, "the size")
+    _convert(node, operands="input _", height=height, width=width)
 
 
 def _pad(node: Node) -> None:
@@ -168,6 +162,7 @@ _SUPPRESSION = "boxes scores max_output_size iou_threshold score_threshold"
 
 BUILTINS: Mapping[str, Converter] = {
     **dict.fromkeys(_ALIKE.split(), _convert),
+    **spectra.CONVERTERS,
     "ARG_MAX": _as("ARGMAX", "input axis"),
     "ARG_MIN": _as("ARGMIN", "input axis"),
     "ASSIGN_VARIABLE": control.convert_assign_variable,

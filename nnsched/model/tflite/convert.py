@@ -14,6 +14,7 @@ from nnsched.model.tflite.custom import CUSTOM
 from nnsched.model.tflite.node import Node
 from nnsched.model.tflite.reader import EntryPoint, File, Operator, Subgraph, read_file
 from nnsched.model.tflite.scope import Conversion, Scope
+from nnsched.model.tflite.spectra import COMPLEX, TAKING_COMPLEX
 from nnsched.model.tflite.survey import reachable_subgraphs
 from nnsched.model.tflite.tensors import open_axes, unsupported_feature
 from nnsched.ops.inference import checked
@@ -69,6 +70,10 @@ def _needs(subgraph: Subgraph, operator: Operator) -> Iterator[str]:
     for position in (*operator.inputs, *operator.outputs):
         if position is not None and (feature := unsupported_feature(subgraph.tensors[position])):
             yield feature
+        elif (
+            position is not None and subgraph.tensors[position].type == COMPLEX and name not in TAKING_COMPLEX
+        ):
+            yield f"{name} of {COMPLEX} tensors"
 
 
 def _refuse_if_lacking(conversion: Conversion) -> None:
@@ -88,6 +93,9 @@ def _convert_operator(scope: Scope, operator: Operator) -> None:
 
 def _entry_graph(scope: Scope, entry: EntryPoint) -> Graph:
     require(entry.outputs, "it has no outputs")
+    for name, position in (*entry.inputs, *entry.outputs):
+        is_real = scope.subgraph.tensors[position].type != COMPLEX
+        require(is_real, f"nnsched does not support {COMPLEX} for an input or output, such as {name!r}")
     inputs = []
     for name, position in entry.inputs:
         inputs.append(scope.define(position, scope.subgraph.tensors[position].shape))

@@ -98,6 +98,16 @@ class Node:
         require(fits, f"{name} has {value.size:,} values, which is more than it can use")
         return attribute_value(signature, name, value)
 
+    def pair(self, slot: int, name: str) -> tuple[Any, ...]:
+        """The two integer attributes that one input supplies."""
+        values = self.attribute("RESHAPE", "shape", self.input(slot))
+        if isinstance(values, FromTensor):
+            halves = [self.scope.add(self.type(values.index).with_shape(None)) for _ in range(2)]
+            self.emit("SPLIT", [values.index], halves, {"num_splits": 2})
+            return tuple(map(FromTensor, halves))
+        require(len(values) == 2, f"{name} must have 2 values, not {len(values)}")
+        return tuple(values)
+
     def emit(
         self, kind: str, inputs: Sequence[int | None], outputs: Sequence[int], attrs: Mapping[str, Any]
     ) -> None:

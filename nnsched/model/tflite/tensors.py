@@ -20,6 +20,7 @@ _PLAIN = {
     "INT64": Kind.INT64,
     "UINT8": Kind.UINT8,
     "UINT32": Kind.UINT32,
+    "COMPLEX64": Kind.INT64,  # The same bits. Only the operators that spectra.py names may see them.
 }
 _QUANTIZED = {
     "INT4": Kind.QINT8,

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nnsched.model.tflite import control, recurrent
+from nnsched.model.tflite import control, recurrent, spectra
 from nnsched.model.tflite.builtins import BUILTINS
 from tests.model.tflite.one_operation import KEPT, QUANTIZED, Bias, Data, Given, Weights, case, generate
 from tests.tflite_files import run_litert
@@ -265,4 +265,7 @@ def tolerance(variant, expected):
 def test_every_builtin_without_state_has_a_case():
     elsewhere = (control.__name__, recurrent.__name__)
     stateless = {name for name, convert in BUILTINS.items() if convert.__module__ not in elsewhere}
-    assert stateless - {each.name for each in CASES} == {"DENSIFY"}  # It is among the kinds of constant.
+    assert stateless - {each.name for each in CASES} == {
+        "DENSIFY",
+        *spectra.CONVERTERS,
+    }  # They are tested apart.

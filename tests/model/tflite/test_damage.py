@@ -182,14 +182,14 @@ def test_one_error_lists_all_that_is_unsupported():
     x, flag, spectrum, y, z = (
         tensor([4]),
         tensor([], bool),
-        tensor([3], "COMPLEX64"),
+        tensor([3], "COMPLEX128"),
         tensor([3]),
         tensor([3]),
     )
     flipped, chosen, inner, result = tensor([], bool), tensor([3]), tensor([3]), tensor([3])
     operators = [
-        operator("RFFT2D", [x], [spectrum]),
-        operator("COMPLEX_ABS", [spectrum], [y]),
+        operator("MULTINOMIAL", [x], [spectrum]),
+        operator("HASHTABLE_SIZE", [spectrum], [y]),
         operator("Mystery\x1b[2J", [y], [z]),
         operator("COS", [flag], [flipped]),
         operator("IF", [flipped, z], [chosen], "IfOptions", thenSubgraphIndex=1, elseSubgraphIndex=1),
@@ -198,9 +198,9 @@ def test_one_error_lists_all_that_is_unsupported():
     with pytest.raises(nnsched.BadDataError) as caught:
         nnsched.load(write(subgraph([x, flag], [chosen], operators), branch))
     for need in (
-        "RFFT2D",
-        "COMPLEX64",
-        "COMPLEX_ABS (first in operation 1)",
+        "MULTINOMIAL",
+        "COMPLEX128",
+        "HASHTABLE_SIZE (first in operation 1)",
         "Mystery",
         "COS from bool",
         "FlexErf",
