@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, defs
+from onnx import ModelProto, NodeProto, ValueInfoProto, defs
 
 from nnsched.core.errors import BadDataError, concerning, require
 from nnsched.graph.graph import Graph, Operation, Origin, Tensor
@@ -21,9 +21,11 @@ from nnsched.model.onnx.functions import (
     inlined,
     standard_opset,
 )
-from nnsched.model.onnx.operator import Operator, schema_of
+from nnsched.model.onnx.operator import Operator, Results, schema_of
 from nnsched.model.onnx.operators import CONVERTERS
+from nnsched.model.onnx.ranks import for_any_rank
 from nnsched.model.onnx.scope import Conversion, Scope
+from nnsched.model.onnx.sequences import Item, as_tensor
 from nnsched.model.onnx.symbols import Symbols, symbols_of, with_trial_shapes
 from nnsched.model.onnx.tensors import Weights, declared_type
 from nnsched.model.optimize.graph_builder import GraphBuilder
@@ -71,10 +73,13 @@ def _imported(data: bytes, path: Path | None) -> tuple[Graph, list[str], Symbols
     except BadDataError:
         _refuse_if_lacking(conversion)  # That is the likelier cause, and the more useful to know.
         raise
+    for declared, output in zip(file.graph.output, outputs, strict=True):
+        if not isinstance(output, Value):
+            conversion.needs.setdefault("sequence values", f"output {declared.name!r}")
     _refuse_if_lacking(conversion)
     names = [_name(each.name) for each in file.graph.output]
     symbols = [symbols_of(each.type) for each in given]
-    return scope.builder.finish(inputs, outputs), names, symbols, weights.allowance
+    return scope.builder.finish(inputs, list(map(as_tensor, outputs))), names, symbols, weights.allowance
 
 
 def _name(stored: str | bytes) -> str:
@@ -121,13 +126,15 @@ def _refuse_if_lacking(conversion: Conversion) -> None:
 
 
 def _convert_node(scope: Scope, node: NodeProto) -> None:
-    results: Sequence[Value | TensorProto | None] = [None] * len(node.output)
+    results: Results = [None] * len(node.output)
     try:
         with as_bad_data():
-            results = _results(scope, node)
-    except (UnsupportedError, UnknownRankError) as error:
-        need = error.need if isinstance(error, UnsupportedError) else f"{node.op_type} on an unknown rank"
-        scope.conversion.needs.setdefault(need, f"operation {scope.builder.origin.index}")
+            try:
+                results = _results(scope, node)
+            except UnknownRankError:
+                results = _results_for_any_rank(scope, node)
+    except UnsupportedError as error:
+        scope.conversion.needs.setdefault(error.need, f"operation {scope.builder.origin.index}")
     except MissingValueError:
         pass
     for name, value in zip(node.output, results, strict=False):
@@ -135,7 +142,16 @@ def _convert_node(scope: Scope, node: NodeProto) -> None:
             scope.bind(name, value)
 
 
-def _results(scope: Scope, node: NodeProto) -> Sequence[Value | TensorProto | None]:
+def _results_for_any_rank(scope: Scope, node: NodeProto) -> Results:
+    def named(inner: Scope) -> list[Item]:
+        pairs = zip(node.output, _results(inner, node), strict=False)
+        return [each for name, each in pairs if name and isinstance(each, Item)]
+
+    results = iter(for_any_rank(scope, node, named))
+    return [next(results) if name else None for name in node.output]
+
+
+def _results(scope: Scope, node: NodeProto) -> Results:
     if need := _unknown_operator(scope, node):
         raise UnsupportedError(need)
     if function := scope.conversion.functions.get((node.domain, node.op_type, node.overload)):
@@ -151,7 +167,7 @@ def _results(scope: Scope, node: NodeProto) -> Sequence[Value | TensorProto | No
         results = by_its_schema(operator)
     else:
         operator.check_all_read()
-    results = [results] if isinstance(results, Value) else results
+    results = [results] if isinstance(results, Item) else results
     support(not any(node.output[len(results) :]), f"{node.op_type} with {len(node.output)} outputs")
     return [
         operator.narrowed(at, each) if isinstance(each, Value) else each for at, each in enumerate(results)

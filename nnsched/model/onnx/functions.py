@@ -10,8 +10,9 @@ from nnsched.graph.limits import MAX_NESTING, MAX_OPERATIONS
 from nnsched.model.onnx.errors import support
 from nnsched.model.onnx.operator import Operator
 from nnsched.model.onnx.scope import FunctionKey, Scope
+from nnsched.model.onnx.sequences import Item
 from nnsched.model.onnx.tensors import CODES
-from nnsched.model.optimize.values import Value
+from nnsched.model.optimize.values import UnknownRankError, Value
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 
@@ -42,7 +43,7 @@ def _count(
     return total
 
 
-def by_its_schema(operator: Operator) -> list[Value | None]:
+def by_its_schema(operator: Operator) -> list[Item | None]:
     schema: Any = operator.schema  # Its type stubs lack what has to do with functions.
     node, scope = operator.node, operator.scope
     operator.widen()
@@ -58,6 +59,8 @@ def by_its_schema(operator: Operator) -> list[Value | None]:
             version, node.SerializeToString(), types
         )
     function = FunctionProto.FromString(body)
+    if not function.node and operator.input().known_dims is None:
+        raise UnknownRankError("its function body depends on the rank of its input")
     support(function.node, f"this form of {schema.name}")
     defaults = (each.default_value for each in schema.attributes.values() if each.default_value.type)
     function.attribute_proto.extend(defaults)
@@ -70,7 +73,7 @@ def _type_proto(value: Value | None) -> TypeProto:
 
 def inlined(
     scope: Scope, call: NodeProto, function: FunctionProto, read: Callable[[int], Value] | None = None
-) -> list[Value | None]:
+) -> list[Item | None]:
     """`read` gives the call's inputs by position, if they are not just what their names stand for."""
     fits = len(call.input) <= len(function.input) and len(call.output) <= len(function.output)
     require(fits, "it has more inputs or outputs than its function")
@@ -80,12 +83,12 @@ def inlined(
     )
     for position, (name, outer) in enumerate(given.items()):
         if outer:
-            body.bind(name, read(position) if read else scope.read(outer))
+            body.bind(name, read(position) if read else scope.item(outer))
     omitted = {name for name in function.input if not given.get(name)}
     attributes = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
     body.convert_nodes([_bound(node, attributes, omitted) for node in function.node], own_origins=False)
     return [
-        body.read(name) if outer else None for name, outer in zip(function.output, call.output, strict=False)
+        body.item(name) if outer else None for name, outer in zip(function.output, call.output, strict=False)
     ]
 
 

@@ -10,6 +10,7 @@ from nnsched.core.errors import BadDataError, require
 from nnsched.graph.types import Kind
 from nnsched.model.onnx.errors import UnsupportedError, printable, support
 from nnsched.model.onnx.scope import Scope
+from nnsched.model.onnx.sequences import Item, TensorSequence
 from nnsched.model.onnx.tensors import WIDENED, kind_of
 from nnsched.model.optimize.movement import cast
 from nnsched.model.optimize.values import Value
@@ -100,6 +101,13 @@ class Operator:
             raise BadDataError(f"input {position} cannot be omitted")
         return value
 
+    def sequence(self) -> TensorSequence:
+        """The first input."""
+        item = self.scope.item(self.node.input[0])
+        if isinstance(item, Value):
+            raise BadDataError(f"it needs a sequence, not {item.type}")
+        return item
+
     @property
     def inputs(self) -> list[Value]:
         return [self.input(position) for position in range(len(self.node.input))]
@@ -132,7 +140,8 @@ class Operator:
         return output < len(self.node.output) and bool(self.node.output[output])
 
 
-Converter = Callable[[Operator], Value | Sequence[Value | TensorProto | None] | None]
+Results = Sequence[Item | TensorProto | None]
+Converter = Callable[[Operator], Item | Results | None]
 """Gives the outputs, or None to leave the operator to its schema's function body."""
 
 
@@ -140,7 +149,7 @@ def widening(converter: Converter) -> Converter:
     """For an operator that always takes several steps of arithmetic."""
 
     @wraps(converter)
-    def convert(op: Operator) -> Value | Sequence[Value | TensorProto | None] | None:
+    def convert(op: Operator) -> Item | Results | None:
         op.widen()
         return converter(op)
 

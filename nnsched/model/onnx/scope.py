@@ -10,6 +10,7 @@ from nnsched.graph.graph import Origin
 from nnsched.graph.limits import MAX_NESTING, MAX_OPERATIONS
 from nnsched.model.onnx.errors import MissingValueError, printable, support
 from nnsched.model.onnx.ordering import in_running_order
+from nnsched.model.onnx.sequences import Item, Listed, as_tensor, tensors_of, with_tensors
 from nnsched.model.onnx.tensors import Weights, constant_kind
 from nnsched.model.optimize.graph_builder import GraphBuilder
 from nnsched.model.optimize.values import Value
@@ -47,7 +48,7 @@ class Scope:
         self.makers: dict[str, NodeProto] = {}
         self.captured: dict[Value, Value] = {}
         """For each value of an outer graph that is read here, the input of this graph that stands for it."""
-        self._bound: dict[str, Value | TensorProto | None] = {}
+        self._bound: dict[str, Item | TensorProto | None] = {}
         self._stored: dict[str, TensorProto] = {}
 
     def inlined(self, opset: int | None = None) -> "Scope":
@@ -59,20 +60,26 @@ class Scope:
         builder.origin = self.builder.origin
         return Scope(self.conversion, builder, self.opset, self)
 
-    def bind(self, name: str, value: Value | TensorProto | None) -> None:
+    def bind(self, name: str, value: Item | TensorProto | None) -> None:
         """A tensor from the file is read when it is first used. None marks what could not be converted."""
         require(name not in self._bound, f"tensor {name!r} is given a value twice")
         self._bound[name] = value
         if isinstance(value, Value):
             value.name = value.name or printable(name)
-        elif value is not None:
+        elif isinstance(value, TensorProto):
             self._stored[name] = value
 
     def read(self, name: str) -> Value:
+        return as_tensor(self.item(name))
+
+    def item(self, name: str) -> Item:
         if name not in self._bound:
             if self._outer is None:
                 raise BadDataError(f"tensor {name!r} is read before anything gives it a value")
-            return self.brought_in(self._outer.read(name))
+            outer = self._outer.item(name)
+            if isinstance(outer, Listed):
+                return Listed(outer.kind, tuple(map(self.brought_in, outer.items)))
+            return with_tensors([outer], list(map(self.brought_in, tensors_of([outer]))))[0]
         value = self._bound[name]
         if value is None:
             raise MissingValueError(f"tensor {name!r} could not be converted")
@@ -96,13 +103,19 @@ class Scope:
         """A constant as the file has it, which may be in a type that no value can have."""
         return self._outer.stored(name) if self._outer and name not in self._bound else self._stored.get(name)
 
-    def convert_graph(self, graph: GraphProto) -> list[Value]:
+    def call(self, graph: GraphProto, arguments: Sequence[Item]) -> list[Item]:
+        require(len(graph.input) == len(arguments), f"its body must have {len(arguments)} inputs")
+        for parameter, argument in zip(graph.input, arguments, strict=True):
+            self.bind(parameter.name, argument)
+        return self.convert_graph(graph)
+
+    def convert_graph(self, graph: GraphProto) -> list[Item]:
         """Its outputs. Its inputs must be bound already."""
         support(not graph.sparse_initializer, "sparse initializers")
         for tensor in graph.initializer:
             self.bind(tensor.name, tensor)
         self.convert_nodes(graph.node)
-        return [self.read(output.name) for output in graph.output]
+        return [self.item(output.name) for output in graph.output]
 
     def convert_nodes(self, nodes: Sequence[NodeProto], *, own_origins: bool = True) -> None:
         """The nodes of a function's body are cited as the node that calls it."""

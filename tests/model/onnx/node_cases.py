@@ -47,6 +47,14 @@ def with_constants(case):
     return model, inputs[:1]
 
 
+def without_rank(case):
+    """As `with_constants`, but the file does not even give the first input's rank."""
+    model, inputs = with_constants(case)
+    for declared in model.graph.input[:1]:
+        declared.type.tensor_type.ClearField("shape")
+    return model, inputs
+
+
 def needs_of(case, form=as_written, run=on_reference):
     """What the case needs that nnsched lacks: nothing, once it has run and given the right answer."""
     ((_, expected),), (file, inputs) = case.data_sets, form(case)

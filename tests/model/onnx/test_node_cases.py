@@ -8,7 +8,7 @@ import pytest
 from nnsched.model.onnx.operators import CONVERTERS
 from scripts.onnx_table import PAGE, cases, operators
 from tests.data import data_path
-from tests.model.onnx.node_cases import node_cases, outcomes, with_constants
+from tests.model.onnx.node_cases import needs_of, node_cases, outcomes, with_constants, without_rank
 
 STALE = "run: python -m scripts.onnx_table"
 
@@ -33,6 +33,14 @@ def test_the_cases_hold_with_constant_operands_and_open_extents():
         and case.model.graph.output[0].type.tensor_type.elem_type != onnx.TensorProto.FLOAT16
     ]
     assert sum(not needs for needs in outcomes(chosen, with_constants).values()) > len(chosen) / 2
+
+
+def test_a_sample_of_the_cases_holds_for_an_input_of_unknown_rank():
+    data_path()
+    chosen = [case for case in node_cases() if case.model.graph.input and "_expanded" not in case.name][::12]
+    chosen = [case for case in chosen if not any(needs_of(case)) and "16" not in case.name]
+    assert len(chosen) > 50
+    assert not any(outcomes(chosen, without_rank).values())
 
 
 def test_the_manual_lists_the_operators():

@@ -17,6 +17,7 @@ from nnsched.model.onnx.operators import (
     recurrent,
     reduction,
     resizing,
+    sequences,
     spectra,
 )
 
@@ -42,5 +43,6 @@ CONVERTERS: dict[str, Converter] = {
     **recurrent.CONVERTERS,
     **reduction.CONVERTERS,
     **resizing.CONVERTERS,
+    **sequences.CONVERTERS,
     **spectra.CONVERTERS,
 }

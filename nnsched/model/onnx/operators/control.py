@@ -1,9 +1,7 @@
 """If, Loop and Scan. What a subgraph reads from outside becomes further inputs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-
-from onnx import GraphProto
+from dataclasses import dataclass, replace
 
 from nnsched.core.errors import require
 from nnsched.graph.graph import Graph
@@ -11,6 +9,7 @@ from nnsched.graph.types import Kind, TensorType
 from nnsched.model.onnx.errors import support
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.scope import Scope
+from nnsched.model.onnx.sequences import Item, Packed, all_packed, as_tensor, tensors_of, with_tensors
 from nnsched.model.optimize.graph_builder import GraphBuilder
 from nnsched.model.optimize.movement import (
     expanded,
@@ -25,13 +24,24 @@ from nnsched.model.optimize.movement import (
 from nnsched.model.optimize.values import Value
 from nnsched.ops.families.control import common_shape
 
+Branch = Callable[[Scope], Sequence[Item]]
 
-def _if(op: Operator) -> list[Value]:
-    condition, graphs = op.input(), (op["then_branch"], op["else_branch"])
+
+def _if(op: Operator) -> Sequence[Item]:
+    yes, no = op["then_branch"], op["else_branch"]
+    return branched(
+        op.scope, op.input(), lambda scope: scope.convert_graph(yes), lambda scope: scope.convert_graph(no)
+    )
+
+
+def branched(outer: Scope, condition: Value, *branches: Branch) -> Sequence[Item]:
+    """The results of the first branch if the condition holds, and otherwise those of the second."""
     if condition.number is not None:
-        return op.scope.inlined().convert_graph(graphs[not condition.number])
-    scopes = [op.scope.nested() for _ in graphs]
-    results = [scope.convert_graph(graph) for scope, graph in zip(scopes, graphs, strict=True)]
+        return branches[not condition.number](outer.inlined())
+    scopes = [outer.nested() for _ in branches]
+    pairs = zip(*(branch(scope) for branch, scope in zip(branches, scopes, strict=True)), strict=True)
+    alike = [_alike(pair, scopes) for pair in pairs]
+    results = [tensors_of(column) for column in zip(*alike, strict=True)]
     captured = list(dict.fromkeys(value for scope in scopes for value in scope.captured))
     types = [
         a.type.with_shape(common_shape(a.type.shape, b.type.shape)) for a, b in zip(*results, strict=True)
@@ -40,9 +50,18 @@ def _if(op: Operator) -> list[Value]:
         scope.builder.finish(list(map(scope.brought_in, captured)), outputs)
         for scope, outputs in zip(scopes, results, strict=True)
     )
-    return op.builder.apply_many(
+    tensors = outer.builder.apply_many(
         "IF", [reshaped(condition, (1,)), *captured], types, then_branch=first, else_branch=second
     )
+    return with_tensors([pair[0] for pair in alike], tensors)
+
+
+def _alike(items: Sequence[Item], scopes: Sequence[Scope]) -> Sequence[Value | Packed]:
+    """What may take each other's place: all tensors, or all sequences in one layout."""
+    sequences = [each for each in items if not isinstance(each, Value)]
+    if len(sequences) < len(items):
+        return list(map(as_tensor, items))
+    return all_packed(sequences, [scope.builder for scope in scopes])
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +69,8 @@ class _Round:
     proceed: Value
     carried: Sequence[Value]
     scanned: Sequence[Value]
+    settled: bool = True
+    """False if the body has learnt more about the sequences that it carries, and must be converted again."""
 
 
 _Body = Callable[[Scope, Value, Value, Sequence[Value]], _Round]
@@ -57,38 +78,39 @@ _Body = Callable[[Scope, Value, Value, Sequence[Value]], _Round]
 
 
 def _looped(
-    op: Operator, count: Value | None, proceed: Value, initial: Sequence[Value], body: _Body
+    outer: Scope, count: Value | None, proceed: Value | None, initial: Sequence[Value], body: _Body
 ) -> list[Value]:
     """The last carried values, and then each round's scanned values, stacked."""
     shapes = [value.type.shape for value in initial]
-    state = [op.builder.constant(0), reshaped(proceed, ()), *initial]
+    proceed = proceed or outer.builder.constant(True, Kind.BOOL)
+    state = [outer.builder.constant(0), reshaped(proceed, ()), *initial]
     while True:  # Until the body keeps all that is assumed about the shapes that it carries.
-        scope = op.scope.nested()
+        scope = outer.nested()
         types = [value.type.with_shape(shape) for value, shape in zip(state, [(), (), *shapes], strict=True)]
         number, going, *carried = inputs = list(map(scope.builder.input, types))
         result = body(scope, number, going, carried)
         kept = [
             common_shape(shape, value.type.shape) for shape, value in zip(shapes, result.carried, strict=True)
         ]
-        if kept == shapes:
+        if kept == shapes and result.settled:
             break
         shapes = kept
     outputs = [number + 1, reshaped(result.proceed, ()), *result.carried]
     for value in result.scanned:  # Each is piled up flat, beside the shape of the latest.
         state += [
-            op.builder.constant([], value.kind),
-            op.builder.constant([extent or 0 for extent in _known_shape(value)]),
+            outer.builder.constant([], value.kind),
+            outer.builder.constant([extent or 0 for extent in _known_shape(value)]),
         ]
         types += [value.type.with_shape((None,)), state[-1].type]
         inputs += map(scope.builder.input, types[-2:])
         outputs += [joined([inputs[-2], reshaped_by(value, (-1,))], 0), shape(value)]
-    limit = reshaped(count, ()) if count else op.builder.constant(2**63 - 1)
+    limit = reshaped(count, ()) if count else outer.builder.constant(2**63 - 1)
     operands = [*state, limit, *scope.captured]
     inputs += [scope.builder.input(limit.type), *scope.captured.values()]
     condition = _condition(
-        GraphBuilder(op.builder.allowance), op, [value.type for value in inputs], len(state)
+        GraphBuilder(outer.builder.allowance), outer, [value.type for value in inputs], len(state)
     )
-    rounds, _, *last = op.builder.apply_many(
+    rounds, _, *last = outer.builder.apply_many(
         "WHILE", operands, types, condition=condition, body=scope.builder.finish(inputs, outputs)
     )
     piles = zip(last[len(initial) :: 2], last[len(initial) + 1 :: 2], result.scanned, strict=True)
@@ -99,8 +121,8 @@ def _known_shape(value: Value) -> tuple[int | None, ...]:
     return tuple(dim if isinstance(dim, int) else None for dim in value.dims)
 
 
-def _condition(builder: GraphBuilder, op: Operator, types: Sequence[TensorType], limit_at: int) -> Graph:
-    builder.origin = op.builder.origin
+def _condition(builder: GraphBuilder, outer: Scope, types: Sequence[TensorType], limit_at: int) -> Graph:
+    builder.origin = outer.builder.origin
     number, going, *_ = inputs = list(map(builder.input, types))
     return builder.finish(
         inputs, [expanded(number.test("LESS", inputs[limit_at]).apply("LOGICAL_AND", going), 0)]
@@ -114,28 +136,48 @@ def _stacked(rounds: Value, pile: Value, each: Value, like: Value) -> Value:
     ]
 
 
-def _called(scope: Scope, graph: GraphProto, arguments: Sequence[Value]) -> list[Value]:
-    require(len(graph.input) == len(arguments), f"its body must have {len(arguments)} inputs")
-    for parameter, argument in zip(graph.input, arguments, strict=True):
-        scope.bind(parameter.name, argument)
-    return scope.convert_graph(graph)
-
-
-def _loop(op: Operator) -> list[Value]:
-    given, initial = op.optional(1), [op.input(at) for at in range(2, len(op.node.input))]
+def _loop(op: Operator) -> list[Item]:
+    given = [op.scope.item(name) for name in op.node.input[2:]]
+    initial = [_alike([each], [op.scope])[0] for each in given]
 
     def body(scope: Scope, number: Value, going: Value, carried: Sequence[Value]) -> _Round:
-        proceed, *outputs = _called(scope, op["body"], [number, going, *carried])
-        return _Round(proceed, outputs[: len(carried)], outputs[len(carried) :])
+        before = with_tensors(initial, carried)
+        proceed, *outputs = scope.call(op["body"], [number, going, *before])
+        after = [_alike(pair, [scope] * 2)[1] for pair in zip(before, outputs[: len(before)], strict=True)]
+        settled = True
+        for at, (old, new) in enumerate(zip(initial, after, strict=True)):
+            if isinstance(old, Packed) and isinstance(new, Packed) and old.layout != new.layout:
+                initial[at], settled = replace(old, layout=new.layout), False
+        return _Round(
+            as_tensor(proceed), tensors_of(after), list(map(as_tensor, outputs[len(before) :])), settled
+        )
 
-    return _looped(op, op.optional(0), given or op.builder.constant(True, Kind.BOOL), initial, body)
+    tensors = tensors_of(initial)
+    results = _looped(op.scope, op.optional(0), op.optional(1), tensors, body)
+    return [*with_tensors(initial, results), *results[len(tensors) :]]
 
 
 def _scan(op: Operator) -> list[Value]:
-    support(op.version >= 9, "Scan before opset 9")
+    """Before opset 9 every operand has a batch as its first axis, which takes a loop of its own."""
+    if op.version >= 9:
+        return _scanned(op, op.scope, op.inputs)
+    support(not op.optional(0), "Scan with sequence_lens")
+    operands = [op.input(at) for at in range(1, len(op.node.input))]
+
+    def body(scope: Scope, number: Value, going: Value, carried: Sequence[Value]) -> _Round:
+        return _Round(going, [], _scanned(op, scope, _rows(scope, operands, number)))
+
+    return _looped(op.scope, extent(operands[-1], 0), None, [], body)
+
+
+def _rows(scope: Scope, outer: Sequence[Value], number: Value) -> list[Value]:
+    return [scope.brought_in(each).apply("GATHER", number) for each in outer]
+
+
+def _scanned(op: Operator, outer: Scope, operands: Sequence[Value]) -> list[Value]:
     count = op["num_scan_inputs"]
-    require(0 < count <= len(op.inputs), f"it cannot scan {count} of {len(op.inputs)} inputs")
-    initial, sequences = op.inputs[:-count], op.inputs[-count:]
+    require(0 < count <= len(operands), f"it cannot scan {count} of {len(operands)} inputs")
+    initial, directions = operands[:-count], "scan_input_directions" if op.version >= 9 else "directions"
 
     def setting(name: str, at: int) -> int:
         return int(op[name][at]) if op[name] else 0
@@ -144,16 +186,15 @@ def _scan(op: Operator) -> list[Value]:
         return sliced(sequence, {0: slice(None, None, -1)}) if backwards else sequence
 
     sequences = [
-        turned(moved_axis(each, setting("scan_input_axes", at), 0), setting("scan_input_directions", at))
-        for at, each in enumerate(sequences)
+        turned(moved_axis(each, setting("scan_input_axes", at), 0), setting(directions, at))
+        for at, each in enumerate(operands[-count:])
     ]
 
     def body(scope: Scope, number: Value, going: Value, carried: Sequence[Value]) -> _Round:
-        slices = [scope.brought_in(each).apply("GATHER", number) for each in sequences]
-        outputs = _called(scope, op["body"], [*carried, *slices])
+        outputs = list(map(as_tensor, scope.call(op["body"], [*carried, *_rows(scope, sequences, number)])))
         return _Round(going, outputs[: len(carried)], outputs[len(carried) :])
 
-    results = _looped(op, extent(sequences[0], 0), op.builder.constant(True, Kind.BOOL), initial, body)
+    results = _looped(outer, extent(sequences[0], 0), None, initial, body)
     stacks = (
         moved_axis(turned(each, setting("scan_output_directions", at)), 0, setting("scan_output_axes", at))
         for at, each in enumerate(results[len(initial) :])

@@ -10,6 +10,7 @@ from nnsched.graph.types import Kind
 from nnsched.model.onnx.errors import support
 from nnsched.model.onnx.operator import Converter, Operator, widening
 from nnsched.model.onnx.operators.hybrid import dynamically_quantized
+from nnsched.model.onnx.sequences import Item
 from nnsched.model.onnx.tensors import kind_of
 from nnsched.model.optimize.movement import cast
 from nnsched.model.optimize.values import Value
@@ -137,6 +138,11 @@ def _dropout(op: Operator) -> list[Value]:
     return [x, cast(x.apply("ZEROS_LIKE").test("EQUAL", 0), Kind.BOOL if op.version >= 10 else x.kind)]
 
 
+def _identity(op: Operator) -> Item:
+    """It passes sequences on too."""
+    return op.input() if op.scope.stored(op.node.input[0]) else op.scope.item(op.node.input[0])
+
+
 def _relu(x: Value) -> Value:
     return x.apply("RELU") if x.kind.is_float else x.apply("MAXIMUM", 0)
 
@@ -177,6 +183,6 @@ CONVERTERS: dict[str, Converter] = {
     "Mish": widening(lambda op: op.input() * op.input().apply("SOFTPLUS").apply("TANH")),
     "Cast": lambda op: _cast(op, kind_of(op["to"])),
     "CastLike": lambda op: _cast(op, op.input(1).kind),
-    "Identity": lambda op: op.input(),
+    "Identity": _identity,
     "Dropout": _dropout,
 }

@@ -55,6 +55,7 @@ def _batch(op: Operator) -> list[Value]:
 
 def _instance(op: Operator) -> Value:
     x, scale, bias = op.inputs
+    require(x.rank >= 3, f"the input must have at least three axes, but is {x.type}")
     return _standardized(x, range(2, x.rank), op["epsilon"]) * _by_channel(scale, x) + _by_channel(bias, x)
 
 

@@ -19,9 +19,9 @@ def product(x: Value, y: Value) -> Value:
     """As numpy's matmul."""
     if _are_weights(y):
         return _dense(x, layer_weights(y, (1, 0), 0), None)
-    if x.type.rank == 1:
+    if x.rank == 1:
         return squeezed(product(expanded(x, 0), y), -1 if y.rank == 1 else -2)
-    if y.type.rank == 1:
+    if y.rank == 1:
         return squeezed(product(x, expanded(y, 1)), -1)
     return x.apply("BATCH_MATMUL", y)
 
