@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from nnsched.core.errors import BadDataError, BadIndexError, require
 from nnsched.graph.graph import Graph, Operation, Origin
 from nnsched.model.batching import with_free_batch
@@ -20,6 +22,7 @@ from nnsched.model.tflite.tensors import open_axes, unsupported_feature
 from nnsched.ops.inference import checked
 
 
+@np.errstate(all="ignore")  # A damaged file may hold any numbers.
 def model_from_tflite(data: bytes, name: str, signature: str | None) -> Model:
     file = read_file(data)
     entry = _entry_point(file, signature)
@@ -67,6 +70,8 @@ def _needs(subgraph: Subgraph, operator: Operator) -> Iterator[str]:
     name = operator.origin.name
     if name not in (CUSTOM if operator.is_custom else BUILTINS):
         yield f"the custom operation {name}" if operator.is_custom else name
+    else:
+        yield from (f"{name} with {option}" for option in operator.unknown_options)
     for position in (*operator.inputs, *operator.outputs):
         if position is not None and (feature := unsupported_feature(subgraph.tensors[position])):
             yield feature

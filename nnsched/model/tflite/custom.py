@@ -2,14 +2,13 @@
 
 import struct
 from collections.abc import Callable, Mapping
-from typing import Any
 
-from nnsched.core.errors import BadDataError, require
+from nnsched.core.errors import require
 from nnsched.graph.types import Kind, TensorType
+from nnsched.model.tflite import landmarks
 from nnsched.model.tflite.node import Node
 from nnsched.model.tflite.tensors import open_axes
 
-_MAX_OPTION_BYTES = 4096
 _TRANSPOSE_OPTIONS = struct.Struct("<3i")
 _DETECTION_OPTIONS = {
     "y_scale": ("scale_y", float),
@@ -26,25 +25,9 @@ _DETECTION_OPTIONS = {
 }
 
 
-def _detection_options(data: memoryview) -> dict[str, Any]:
-    from flatbuffers import flexbuffers
-
-    require(len(data) <= _MAX_OPTION_BYTES, f"its options are too long: {len(data):,} bytes")
-    options = {}
-    try:
-        stored = flexbuffers.GetRoot(bytes(data)).AsMap
-        for key, (name, type_) in _DETECTION_OPTIONS.items():
-            try:
-                options[name] = type_(stored[key].AsFloat)
-            except KeyError:
-                continue
-    except Exception as failure:  # flexbuffers checks no bounds, and may fail in any way.
-        raise BadDataError("its options are damaged") from failure
-    return options
-
-
 def _detection_postprocess(node: Node) -> None:
-    attrs, scope = _detection_options(node.operator.custom_options), node.scope
+    options = node.custom_options({key: type_ for key, (_, type_) in _DETECTION_OPTIONS.items()})
+    attrs, scope = {_DETECTION_OPTIONS[key][0]: value for key, value in sorted(options.items())}, node.scope
     deltas, scores, anchors = (node.as_float(node.input(slot)) for slot in range(3))
     classes, columns = attrs.pop("classes", 0), node.stored(1).shape[2:]
     fits = columns in ((), (classes,), (classes + 1,))
@@ -81,5 +64,8 @@ def _transposed_convolution(node: Node) -> None:
 
 CUSTOM: Mapping[str, Callable[[Node], None]] = {
     "Convolution2DTransposeBias": _transposed_convolution,
+    "Landmarks2TransformMatrix": landmarks.convert_landmarks_to_matrix,
     "TFLite_Detection_PostProcess": _detection_postprocess,
+    "TransformLandmarks": landmarks.convert_transform_landmarks,
+    "TransformTensorBilinear": landmarks.convert_transform_tensor,
 }

@@ -66,6 +66,16 @@ class Table:
         start, content = self._vector(slot, 4)
         return (Table(self._file, self._file.follow(start + at)) for at in range(0, len(content), 4))
 
+    def count(self, slot: int) -> int:
+        """The length of a vector of tables."""
+        return len(self._vector(slot, 4)[1]) // 4
+
+    def slots_from(self, first: int) -> list[int]:
+        """Those of the fields that are present. Writers leave out a field that is at its default."""
+        slots = range(first, self._vtable_size // 2 - 2)
+        self._file.charge(2 * len(slots))
+        return [slot for slot in slots if self._field(slot) is not None]
+
     def numbers(self, slot: int, code: str = "i") -> tuple[Any, ...]:
         size = _SCALARS[code].size
         _, content = self._vector(slot, size)

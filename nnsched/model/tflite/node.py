@@ -10,6 +10,7 @@ from nnsched.core.errors import BadDataError, require
 from nnsched.graph.graph import FromTensor, Operation
 from nnsched.graph.limits import MAX_RANK
 from nnsched.graph.types import Array, Kind, TensorType
+from nnsched.model.tflite.flexbuffer import read_flexbuffer
 from nnsched.model.tflite.reader import FileTensor, Operator
 from nnsched.model.tflite.scope import Scope
 from nnsched.ops.calls import attribute_value, make_call, matching_types
@@ -37,6 +38,19 @@ class Node:
     def lack(self, feature: str) -> None:
         """Notes something that nnsched cannot do. Loading goes on, to find the rest, and then fails."""
         self.scope.conversion.needs.setdefault(feature, self.operator)
+
+    def skip(self, feature: str) -> None:
+        """Like `lack`, where the operator cannot be converted at all."""
+        self.lack(feature)
+        for position in self.operator.outputs:
+            self.scope.define(position)
+
+    def custom_options(self, types: Mapping[str, type]) -> dict[str, Any]:
+        """Those of a custom operator's options that are present. A `tuple` holds integers."""
+        options, unknown = read_flexbuffer(self.operator.custom_options, types)
+        for key in unknown:
+            self.lack(f"{self.name} with the option {key[:100]!a}")
+        return options
 
     def has(self, slot: int) -> bool:
         return slot < len(self.operator.inputs) and self.operator.inputs[slot] is not None

@@ -6,8 +6,9 @@ from typing import Any
 
 from nnsched.core.errors import BadDataError, concerning, require
 from nnsched.graph.graph import Origin
+from nnsched.graph.limits import MAX_OPERATIONS
 from nnsched.model.tflite.flatbuffer import FlatBuffer, Table
-from nnsched.model.tflite.schema import OPTIONS, VERSION, enumeration
+from nnsched.model.tflite.schema import OPTIONS, REFUSED_OPTIONS, VERSION, enumeration
 
 _OMITTED = -1
 _CUSTOM = 32
@@ -61,6 +62,8 @@ class Operator:
     outputs: tuple[int, ...]
     intermediates: tuple[int, ...]
     options: Mapping[str, Any]
+    unknown_options: tuple[str, ...]
+    """Those that are set, although nnsched does not know what they mean."""
     custom_options: memoryview
 
 
@@ -95,6 +98,8 @@ def read_file(data: bytes) -> File:
     model = flat.root
     version = model.scalar(0, "I")
     require(version == VERSION, f"it has version {version} of the .tflite schema, not {VERSION}")
+    within_limit = sum(table.count(3) for table in model.tables(2)) <= MAX_OPERATIONS
+    require(within_limit, f"the file is above the limit of {MAX_OPERATIONS:,} operations")
     codes = [_operator_code(table) for table in model.tables(1)]
     buffers = [_payload(flat, table, inline=0, outside=1) for table in model.tables(4)]
     subgraphs = []
@@ -186,24 +191,32 @@ def _index_vector(level: Table, slot: int) -> tuple[int, ...]:
 
 
 def _operator(flat: FlatBuffer, table: Table, origin: Origin, is_custom: bool, count: int) -> Operator:
+    options: dict[str, Any] = {}
+    unknown: list[str] = []
+    for slot, union in ((3, "BuiltinOptions"), (11, "BuiltinOptions2")):
+        if (code := table.scalar(slot, "B")) and (fields := table.table(slot + 1)):
+            name = enumeration(union).get(code, f"{union} {code}")
+            layout = OPTIONS.get(name, "").split()
+            options |= _options(fields, layout)
+            unknown += (
+                REFUSED_OPTIONS.get((name, at), f"field {at} of {name}")
+                for at in fields.slots_from(len(layout))[:1]
+            )
     return Operator(
         origin=origin,
         is_custom=is_custom,
         inputs=tuple(None if at == _OMITTED else in_range(at, count, "tensor") for at in table.numbers(1)),
         outputs=_tensor_indices(table.numbers(2), count),
         intermediates=_tensor_indices(table.numbers(8), count),
-        options=_options(table, 3, "BuiltinOptions") or _options(table, 11, "BuiltinOptions2"),
+        options=options,
+        unknown_options=tuple(unknown),
         custom_options=_payload(flat, table, inline=5, outside=9),
     )
 
 
-def _options(operator: Table, union_slot: int, union: str) -> dict[str, Any]:
-    code = operator.scalar(union_slot, "B")
-    layout = OPTIONS.get(enumeration(union).get(code, "")) if code else None
-    if layout is None or (table := operator.table(union_slot + 1)) is None:
-        return {}
+def _options(table: Table, layout: list[str]) -> dict[str, Any]:
     options: dict[str, Any] = {}
-    for slot, field in enumerate(layout.split()):
+    for slot, field in enumerate(layout):
         match field.replace("=", ":").split(":"):
             case name, "ints":
                 options[name] = table.numbers(slot)

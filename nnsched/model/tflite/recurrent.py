@@ -32,9 +32,7 @@ _LAYOUTS = {
 def convert(node: Node) -> None:
     scope, is_integer_lstm = node.scope, node.name.endswith("LSTM") and not node.is_float
     if node.option("kernel_type") or node.option("diagonal"):
-        node.lack(f"{node.name} with the basic kernel or diagonal recurrent weights")
-        for position in node.operator.outputs:
-            scope.define(position)
+        node.skip(f"{node.name} with the basic kernel or diagonal recurrent weights")
         return
     kind = "QUANTIZED_LSTM" if node.name == "LSTM" and is_integer_lstm else node.name
     signature, layout = signature_of(kind), _LAYOUTS[kind]

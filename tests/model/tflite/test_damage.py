@@ -4,7 +4,9 @@ NNSCHED_MUTATIONS sets the number of random alterations of each file.
 """
 
 import contextlib
+import inspect
 import os
+import re
 import struct
 
 import flatbuffers
@@ -14,6 +16,7 @@ import pytest
 import nnsched
 from nnsched.graph.limits import MAX_NESTING
 from nnsched.model.tflite.reader import read_file
+from nnsched.model.tflite.schema import OPTIONS, REFUSED_OPTIONS
 from tests.data import data_path
 from tests.tflite_files import assemble, constant, operator, pack, schema, subgraph, tensor, write
 
@@ -97,6 +100,52 @@ def test_an_extent_must_be_of_an_integer_type():
     layer = operator("ONE_HOT", [x, constant(True), constant(1.0), constant(0.0)], [y])
     with pytest.raises(nnsched.BadDataError, match="depth must be of an integer type"):
         nnsched.load(write(subgraph([x], [y], [layer])))
+
+
+def test_too_many_operators_are_refused_before_any_is_read():
+    builder = flatbuffers.Builder()
+
+    def holding(slot, count, offset):
+        builder.StartVector(4, count, 4)
+        for _ in range(count):
+            builder.PrependUOffsetTRelative(offset)
+        vector = builder.EndVector()
+        builder.StartObject(4)
+        builder.PrependUint32Slot(0, 3, 0)
+        builder.PrependUOffsetTRelativeSlot(slot, vector, 0)
+        return builder.EndObject()
+
+    unreadable = builder.CreateString("")
+    builder.Finish(holding(2, 201, holding(3, 1000, unreadable)), file_identifier=b"TFL3")
+    with pytest.raises(nnsched.BadDataError, match="limit of 200,000 operations"):
+        nnsched.load(bytes(builder.Output()))
+
+
+@pytest.mark.parametrize("scales", [(3e38, 3e38, 1e-45), (1e-45, 1e-45, 3e38)])
+def test_absurd_scales_set_off_no_warning(run, scales, recwarn):
+    file = sound_file()
+    tensors = file.subgraphs[0].tensors
+    for index, scale in zip((0, 1, 3, 5), (*scales, scales[-1]), strict=True):
+        tensors[index].quantization.scale = np.full_like(tensors[index].quantization.scale, scale)
+    assert run(pack(file), [np.ones((1, 4, 4, 2), np.int8)])[0].shape == (1, 48)
+    assert not recwarn.list
+
+
+def test_an_option_that_is_not_read_is_refused_if_set():
+    x, y = tensor([1, 2]), tensor([1, 2])
+    operands = [x, constant(np.eye(2, dtype=np.float32)), None]
+    dense = operator("FULLY_CONNECTED", operands, [y], "FullyConnectedOptions", quantSpec=[1])
+    with pytest.raises(nnsched.BadDataError, match=r"FULLY_CONNECTED with FullyConnectedOptions\.quant_spec"):
+        nnsched.load(write(subgraph([x], [y], [dense])))
+    with pytest.raises(nnsched.BadDataError, match="ABS with field 2 of FakeQuantOptions"):
+        nnsched.load(write(subgraph([x], [y], [operator("ABS", [x], [y], "FakeQuantOptions", numBits=4)])))
+
+
+def test_every_other_option_in_literts_schema_has_its_slot():
+    source = inspect.getsource(schema)
+    for table, layout in OPTIONS.items():
+        (count,) = re.findall(rf"def {table}Start\(builder\):\s+builder.StartObject\((\d+)\)", source)
+        assert len(layout.split()) + sum(name == table for name, _ in REFUSED_OPTIONS) == int(count), table
 
 
 def test_every_truncation_is_refused():
