@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator
 
 from nnsched.cli import terminal
 from nnsched.cli.report import Json, operations_of
-from nnsched.cli.wording import Wording, ranges, summary, warnings_of, within
+from nnsched.cli.wording import Wording, ranges, short_name, summary, warnings_of, within
 
-_NAME_LENGTH = 22
 _VERBS = {"output": "written by", "input": "read by"}
 _PLACE = ("offset", "length", "padded_length")
 
@@ -73,7 +72,7 @@ def _show_memory(report: Json) -> None:
     terminal.table(
         ["", "name", "type", "prefers", "steps"],
         (
-            [kind, _name(tensor), tensor["type"], _pair(tensor), _roles(tensor)]
+            [kind, short_name(tensor), tensor["type"], _pair(tensor), _roles(tensor)]
             for kind in ("input", "output")
             for tensor in report[f"{kind}s"]
         ),
@@ -82,7 +81,7 @@ def _show_memory(report: Json) -> None:
     for tensor in report["temporaries"]:
         place = ("", "", "") if tensor["offset"] is None else map(tensor.get, _PLACE)
         users = (_users(tensor, direction) for direction in _VERBS)
-        scopes[tensor["scope"]].append([_name(tensor), _pair(tensor), *users, *place])
+        scopes[tensor["scope"]].append([short_name(tensor), _pair(tensor), *users, *place])
     for scope, rows in scopes.items():
         terminal.heading(f"Temporaries{within(scope)}, in a pool of {sizes.get(scope, 0)} bytes")
         terminal.table(["name", "prefers", "from", "to", "offset", "length", "padded"], rows)
@@ -116,12 +115,6 @@ def _shares(plan: Json) -> dict[str, set[tuple[str, int]]]:
     for step in plan["steps"]:
         found[step["device"]].update(_keys(step))
     return found
-
-
-def _name(tensor: Json) -> str:
-    """Converters join the names of all that they fuse, into hundreds of characters."""
-    name = str(tensor["name"] or tensor["tensor"])
-    return name if len(name) <= _NAME_LENGTH else f"...{name[3 - _NAME_LENGTH :]}"
 
 
 def _pair(item: Json) -> str:

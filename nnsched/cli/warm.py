@@ -18,7 +18,10 @@ def warm(
     signature: options.SignatureOption = None,
 ) -> None:
     """Compile models' CPU kernels into the cache, so that later processes start quickly."""
-    folder = cache.folder()
+    try:
+        folder = cache.folder()
+    except OSError as failure:
+        raise FileError(f"{failure.strerror}; set NNSCHED_CACHE_DIR") from failure
     try:  # The runtime shrugs off a cache that it cannot write, but here that is the whole job.
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

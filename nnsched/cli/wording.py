@@ -8,6 +8,7 @@ from itertools import groupby
 from nnsched.cli import terminal
 from nnsched.cli.report import Json, operations_of
 
+_NAME_LENGTH = 22
 _FIGURE = re.compile(r"(\d[\d,]*(?:\.\d+)?(?:e[+-]\d+)?)(?= µs)")
 
 
@@ -21,6 +22,12 @@ def summary(plan: Json) -> str:
 
 def warnings_of(report: Json) -> list[str]:
     return [*report["warnings"], *("{error}; {remedy}".format_map(each) for each in report["fallbacks"])]
+
+
+def short_name(tensor: Json) -> str:
+    """Converters join the names of all that they fuse, into hundreds of characters."""
+    name = str(tensor["name"] or tensor["tensor"])
+    return name if len(name) <= _NAME_LENGTH else f"...{name[3 - _NAME_LENGTH :]}"
 
 
 class Wording:

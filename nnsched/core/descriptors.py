@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Protocol
 
 from nnsched.core.errors import BadDataError, BadStateError, Error, ResultCode, require
+from nnsched.core.numbers import plain_number
 
 
 class Waiter(Protocol):
@@ -51,6 +52,7 @@ def export() -> tuple[int, Callable[[bool], None]]:
 
 def watch(descriptor: int, fence: Waiter) -> None:
     """Settles the fence when the descriptor wakes, unless the fence has been dropped by then."""
+    descriptor = plain_number(descriptor)
     require(isinstance(descriptor, int), f"a file descriptor is an integer, not {descriptor!r}")
     try:
         os.fstat(descriptor)

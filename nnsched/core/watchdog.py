@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from nnsched.core.errors import require
 from nnsched.core.fence import Fence
+from nnsched.core.numbers import plain_number
 
 _SWEEPS_PER_TIMEOUT = 4
 
@@ -61,7 +62,7 @@ class Watchlist:
 
 
 def check_hang_timeout(timeout: object) -> None:
-    valid = timeout is None or (isinstance(timeout, int | float) and timeout > 0)
+    valid = timeout is None or (isinstance(number := plain_number(timeout), int | float) and number > 0)
     require(valid, f"hang_timeout must be a positive number of seconds or None, not {timeout!r}")
 
 

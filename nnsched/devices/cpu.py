@@ -9,6 +9,7 @@ import numpy as np
 
 from nnsched.core.errors import BadStateError, require
 from nnsched.core.fence import Fence
+from nnsched.core.numbers import plain_number
 from nnsched.devices.blocking import BlockingDevice, BlockingStep, WorkQueue
 from nnsched.devices.capabilities import DEFAULT_CAPABILITIES, Capability, PrepareOptions
 from nnsched.devices.interface import Costs, DeviceType, PreparedStep, Request, Slot
@@ -34,6 +35,7 @@ class CpuDevice(BlockingDevice):
     def __init__(self, threads: int | None = None) -> None:
         """By default there is a thread for each core that this process may use."""
         super().__init__("cpu")
+        threads = plain_number(threads)
         valid = threads is None or (isinstance(threads, int) and 1 <= threads <= 1024)
         require(valid, f"threads must be a whole number from 1 to 1024, not {threads!r}")
         self.threads = threads or len(os.sched_getaffinity(0))

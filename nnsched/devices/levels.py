@@ -13,6 +13,8 @@ def beyond_level(graph: Graph, operation: Operation, level: FeatureLevel) -> str
     if needed is None:
         if _only_rescales(graph, operation):
             return f"NNAPI's {operation.kind} must keep the scale and zero point of its input"
+        if operation.kind == "FULLY_CONNECTED" and graph.tensors[operation.reads[1]].type.channels:
+            return "NNAPI's FULLY_CONNECTED takes weights with one scale, not per-channel weights"
         return "NNAPI has no such operation for these types, ranks and attributes"
     if needed > level:
         return lacks("it", needed, level)

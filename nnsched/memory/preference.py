@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from nnsched.core.errors import require
 from nnsched.core.levels import Feature, FeatureLevel
+from nnsched.core.numbers import make_fields_plain
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +16,7 @@ class MemoryPreference:
     padding: int
 
     def __post_init__(self) -> None:
+        make_fields_plain(self, "alignment", "padding")
         for name, value in (("alignment", self.alignment), ("padding", self.padding)):
             is_power = isinstance(value, int) and value > 0 and value.bit_count() == 1
             require(is_power, f"{name} must be a power of two, not {value!r}")

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from nnsched.core.errors import BadStateError, Error, ResultCode, require
+from nnsched.core.numbers import plain_number
 from nnsched.graph.types import Array
 from nnsched.memory.preference import MINIMUM, MemoryPreference
 
@@ -20,9 +21,9 @@ class SharedMemory:
     """
 
     def __init__(self, size: int, alignment: int = MINIMUM.alignment) -> None:
-        size = _checked_size(size)
+        size, alignment = _checked_size(size), MemoryPreference(alignment, 1).alignment
         # A mapping starts on a page, so a larger alignment is found by skipping whole pages.
-        mapped = size + max(MemoryPreference(alignment, 1).alignment - mmap.PAGESIZE, 0)
+        mapped = size + max(alignment - mmap.PAGESIZE, 0)
         try:
             self._descriptor, mapping = _map_anonymous_file(mapped)
         except (OSError, OverflowError) as failure:
@@ -61,6 +62,7 @@ class SharedMemory:
     def view(self, offset: int, length: int) -> Array:
         """Those bytes, as an array."""
         self._require_open()
+        offset, length = plain_number(offset), plain_number(length)
         inside = 0 <= offset <= offset + length <= self.size
         require(inside, f"{length} bytes at offset {offset} do not lie within a memory of {self.size}")
         return self._bytes[offset : offset + length]

@@ -1,8 +1,11 @@
 """Reads a model from a file or from its bytes."""
 
+import gc
 import importlib.util
 import os
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from nnsched.core.errors import (
@@ -50,9 +53,23 @@ def _model(data: bytes, path: Path | None, signature: str | None) -> Model:
         raise BadIndexError(f"it has no signature {signature!r}; an .onnx file has none")
     if importlib.util.find_spec("onnx") is None:
         raise Error(_MISSING_EXTRA, ResultCode.BAD_STATE)
-    from nnsched.model.onnx.convert import model_from_onnx  # The extra is optional, and slow to import.
+    with _letting_threads_run():  # The extra is optional, and slow to import.
+        from nnsched.model.onnx.convert import model_from_onnx
 
     return model_from_onnx(data, name, path)
+
+
+@contextmanager
+def _letting_threads_run() -> Iterator[None]:
+    """onnx imports ml_dtypes, whose C code takes most of a second to start and never releases the GIL.
+
+    Up to Python 3.11 its allocations set off the collector, and any callback of that can hand the GIL over.
+    """
+    gc.callbacks.append(pause := lambda *_: None)
+    try:
+        yield
+    finally:
+        gc.callbacks.remove(pause)
 
 
 def _printable(text: str) -> str:

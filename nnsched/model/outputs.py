@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from nnsched.core.errors import require
+from nnsched.core.numbers import plain_number
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Kind, TensorType
 from nnsched.model import literals
@@ -20,7 +21,7 @@ _MAX_OUTPUTS = 65_536
 
 def infer_outputs(signature: Signature, call: Call, wishes: Mapping[str, Any]) -> tuple[TensorType, ...]:
     """The outputs of a call that has none yet. It is checked as far as its shapes are known."""
-    count = wishes["outputs"] if "outputs" in wishes else _usual_count(signature, call)
+    count = plain_number(wishes["outputs"]) if "outputs" in wishes else _usual_count(signature, call)
     require(isinstance(count, int) and 0 < count <= _MAX_OUTPUTS, f"it cannot have {count!r} outputs")
     outputs = (_output_type(signature, call, at, _wishes_for(wishes, at, count)) for at in range(count))
     call = replace(call, outputs=tuple(outputs))

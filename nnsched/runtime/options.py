@@ -8,6 +8,7 @@ from typing import Any, TypedDict, TypeVar
 
 from nnsched.core.errors import BadDataError
 from nnsched.core.fence import Fence
+from nnsched.core.numbers import plain_number
 from nnsched.core.policy import MAX_LOOP_TIMEOUT, Priority, seconds
 from nnsched.runtime.engine.run import RunConfig
 from nnsched.runtime.execution import Execution
@@ -80,6 +81,7 @@ def deadline_of(timeout: object, deadline: object) -> float | None:
 def member(enum: type[E], value: object) -> E:
     if isinstance(value, enum):
         return value
+    value = plain_number(value)
     if not isinstance(value, bool) and isinstance(value, int) and value in list(enum):
         return enum(value)
     choices = ", ".join(f"{enum.__name__}.{each.name}" for each in enum)

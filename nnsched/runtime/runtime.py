@@ -8,8 +8,11 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self, get_args
 
+import numpy as np
+
 from nnsched.core.errors import BadDataError, DeadlineError, as_error, concerning, require
 from nnsched.core.jobs import Job
+from nnsched.core.numbers import plain_number
 from nnsched.core.policy import ExecutionPreference
 from nnsched.devices.capabilities import Capability
 from nnsched.devices.cpu import CpuDevice
@@ -62,6 +65,7 @@ class Runtime:
         queue_limit: int = 1024,
         hang_timeout: float | None = 30.0,
     ) -> None:
+        queue_limit, hang_timeout = plain_number(queue_limit), plain_number(hang_timeout)
         require(isinstance(queue_limit, int) and queue_limit > 0, "queue_limit must be a positive integer")
         self.devices = _distinct([CpuDevice()] if devices is None else devices)
         self._protected = protected
@@ -194,6 +198,7 @@ class Runtime:
         max_batch: int,
         deadline: float | None,
     ) -> Job[Launcher]:
+        max_batch = plain_number(max_batch)
         valid = isinstance(max_batch, int) and 1 <= max_batch <= _MAX_BATCH
         require(valid, f"max_batch must be a whole number from 1 to {_MAX_BATCH}, not {max_batch!r}")
         late = DeadlineError("the compilation missed its deadline")
@@ -206,6 +211,7 @@ class Runtime:
             self._lifetime.services.alarms.set(deadline, partial(job.settle, late), unless=job)
         return job
 
+    @np.errstate(all="ignore")  # A damaged file may hold any scales and weights.
     def _compile(
         self,
         source: Source,

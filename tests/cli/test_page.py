@@ -54,6 +54,14 @@ def test_names_stay_inside_the_data_and_nothing_is_fetched(page):
     assert re.findall(r"\w+://[^\"]+", text) == ["http://www.w3.org/2000/svg"]
 
 
+def test_a_long_name_is_shortened_as_in_the_terminal(cli):
+    x, y = tensor((1, 3)), tensor((1, 3), name="fused;" * 50 + "last")
+    Path("long.tflite").write_bytes(write(subgraph([x], [y], [operator("ABS", [x], [y])])))
+    cli("explain", "long.tflite", "--html", "p.html")
+    data, _ = Elements(Path("p.html").read_text("utf-8")).texts["script"]
+    assert json.loads(data)["outputs"][0]["label"] == "...ed;fused;fused;last"
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_a_browser_draws_it_with_names_as_text(page, tmp_path):
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
@@ -63,7 +71,8 @@ def test_a_browser_draws_it_with_names_as_text(page, tmp_path):
     assert not {"img", "b", "i"} & set(drawn.tags)
     assert drawn.texts["h1"] == ["<b>.tflite"]
     assert {"0 TANH", "1 ABS"} < set(drawn.texts["text"])
-    assert {SHOWN, f"{SHOWN} 2", "<i>npu (simulated)"} < set(drawn.texts["span"])
+    assert "<i>npu (simulated)" in drawn.texts["span"]
+    assert any(text.endswith(r"&amp;$data\x1b\u202e 2") for text in drawn.texts["span"])
     assert "The plan" in drawn.texts["h2"]
 
 

@@ -123,3 +123,13 @@ def test_the_fingerprint_covers_all_that_kernels_import_from_the_kernels_package
             imported.update(each.with_suffix(".py") for each in modules)
     assert package / "lowering" / "formulas.py" in imported
     assert imported <= set(covered)
+
+
+def test_a_user_without_a_home_caches_nothing(tmp_path, monkeypatch):
+    for name in ("NNSCHED_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    cache.write("kernel", b"code")
+    assert cache.read("kernel") is None
+    assert not list(tmp_path.iterdir())

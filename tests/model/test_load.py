@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -6,6 +8,7 @@ import pytest
 
 import nnsched
 from nnsched.core.errors import FileError
+from tests.onnx_files import onnx_file
 from tests.tflite_files import constant, operator, subgraph, tensor, write
 
 X, Y = tensor([2]), tensor([2])
@@ -64,3 +67,21 @@ def test_what_cannot_be_read_is_a_file_error(tmp_path, name):
 def test_a_source_must_be_a_path_or_bytes():
     with pytest.raises(nnsched.BadDataError, match="expected a path or a file's bytes, not int"):
         nnsched.load(3)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="the collector no longer runs inside C code")
+def test_other_threads_can_run_while_the_first_onnx_file_loads():
+    """Python's bytecode is where the GIL changes hands, so some must run within the slow import."""
+    code = """if True:
+        import sys, nnsched
+        turns = []
+        def watch(frame, event, _):
+            if event == "call" and frame.f_code.co_filename.endswith("load.py"):
+                turns.append("ml_dtypes" in sys.modules and "ml_dtypes._ml_dtypes_ext" not in sys.modules)
+        sys.setprofile(watch)
+        nnsched.load(sys.stdin.buffer.read())
+        sys.setprofile(None)
+        assert any(turns)
+    """
+    file = onnx_file("(float[1] x) => (float[1] y) { y = Abs (x) }")
+    subprocess.run([sys.executable, "-c", code], input=file, check=True, timeout=120)

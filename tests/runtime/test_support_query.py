@@ -1,10 +1,13 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from nnsched import BadDataError, Model, Runtime
+from nnsched.devices import SimulatedDevice
 from nnsched.graph.graph import Origin
 from tests.fakes import FakeDevice, plus_one, three_steps
+from tests.tflite_files import constant, operator, subgraph, tensor, write
 
 
 def with_origins(*indices):
@@ -51,3 +54,12 @@ async def test_a_device_that_fails_to_answer_supports_nothing(runtime, device):
 async def test_bad_lists(runtime, devices):
     with pytest.raises(BadDataError):
         await runtime.supported_operations(plus_one(), devices=devices)
+
+
+def test_a_driver_names_per_channel_dense_weights():
+    x, y = tensor([1, 2], np.int8, 0.1), tensor([1, 2], np.int8, 0.1)
+    operands = [x, constant(np.eye(2), np.int8, [0.1, 0.2]), constant([0, 0])]
+    file = write(subgraph([x], [y], [operator("FULLY_CONNECTED", operands, [y], "FullyConnectedOptions")]))
+    with Runtime([SimulatedDevice("aidl-4")]) as runtime:
+        (support,) = runtime.supported_operations_sync(file)
+    assert "not per-channel weights" in support.refusals["aidl-4"]

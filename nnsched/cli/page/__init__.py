@@ -7,7 +7,7 @@ from string import Template
 from nnsched.cli.page.drawing import draw
 from nnsched.cli.report import Json
 from nnsched.cli.terminal import printable
-from nnsched.cli.wording import Wording, summary, warnings_of
+from nnsched.cli.wording import Wording, short_name, summary, warnings_of
 
 _FOLDER = Path(__file__).parent
 
@@ -34,7 +34,10 @@ def _read(name: str) -> str:
 
 
 def _printable(value: object) -> object:
+    """A tensor also gets a short label. Its whole name stays, for the search and a tooltip."""
     if isinstance(value, dict):
+        if "tensor" in value and value.get("name"):
+            value = {**value, "label": short_name(value)}
         return {key: _printable(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [_printable(each) for each in value]

@@ -3,7 +3,7 @@
   const link = (text, selection) => html("button", { class: "link", onclick: () => select(selection) }, text);
   const stepLink = (index) => link(`step\u00a0${index}`, { step: report.steps[index] });
   const joined = (parts) => parts.flatMap((part, at) => (at ? [", ", part] : [part]));
-  const nameOf = ({ name, tensor }) => html("span", { class: "name" }, name || `tensor ${tensor}`);
+  const nameOf = ({ name, label, tensor }) => html("span", { class: "name", title: name }, label ?? `tensor ${tensor}`);
   const boundaries = [
     ...report.inputs.map((tensor) => ["input", tensor]),
     ...report.temporaries.map((tensor) => ["temporary", tensor]),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nnsched.core.errors import Error, require
+from nnsched.core.numbers import plain_number
 from nnsched.devices.blocking import BlockingDevice, WorkQueue
 from nnsched.devices.capabilities import DEFAULT_CAPABILITIES, Capability, PrepareOptions
 from nnsched.devices.cuda import dlpack
@@ -32,6 +33,7 @@ class CudaDevice(BlockingDevice):
 
     def __init__(self, index: int = 0) -> None:
         """It blocks while it measures its costs."""
+        index = plain_number(index)
         require(
             isinstance(index, int) and index >= 0, f"a GPU's index is a whole number from 0, not {index!r}"
         )

@@ -14,6 +14,7 @@ import numpy as np
 
 from nnsched.core.errors import BadDataError, Error, ResultCode, as_error, require
 from nnsched.core.fence import Fence
+from nnsched.core.numbers import plain_number
 from nnsched.devices.interface import Request
 from nnsched.devices.remote.coalescing import CallCoalescer, Lane, RunCall, to_chunks
 from nnsched.devices.remote.device import HostedDevice, Source
@@ -42,6 +43,7 @@ class RayDevice(HostedDevice):
         threads: int | None = None,
         hang_timeout: float | None = 30.0,
     ) -> None:
+        replicas, threads = plain_number(replicas), plain_number(threads)
         valid = isinstance(replicas, int) and 1 <= replicas <= 1024
         require(valid, f"replicas must be a whole number from 1 to 1024, not {replicas!r}")
         ray = _joined()

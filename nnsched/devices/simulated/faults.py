@@ -11,6 +11,7 @@ from typing import Literal
 import numpy as np
 
 from nnsched.core.errors import Error, ResultCode, require
+from nnsched.core.numbers import make_fields_plain
 from nnsched.devices.interface import Request
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Array
@@ -32,6 +33,7 @@ class When:
     probability: float = 1.0
 
     def __post_init__(self) -> None:
+        make_fields_plain(self, "after", "calls", "probability")
         require(_is_count(self.after), f"after must be a number of calls, not {self.after!r}")
         require(self.calls is None or _is_count(self.calls), f"calls must be a count, not {self.calls!r}")
         valid = _is_between(self.probability, 0, 1)
@@ -61,6 +63,7 @@ class Faults:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        make_fields_plain(self, "hang_seconds", "slowdown", "corrupt", "seed")
         for name in TRIGGERS:
             when = getattr(self, name)
             require(isinstance(when, When | bool), f"{name} must be true, false or say when, not {when!r}")

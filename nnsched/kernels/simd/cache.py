@@ -4,6 +4,7 @@ A file's name is a hash of all that its code depends on, so a stale one is never
 MAGIC, which carries the format's version, then a SHA-256 of its name and code, then the code.
 """
 
+import errno
 import hashlib
 import logging
 import os
@@ -16,9 +17,13 @@ _log = logging.getLogger("nnsched")
 
 
 def folder() -> Path:
+    """Raises OSError if nothing names one, as for a container's user without a home."""
     if chosen := os.environ.get("NNSCHED_CACHE_DIR"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "nnsched")  # noqa: PTH111
+    for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):  # noqa: PTH111
+        if Path(base).is_absolute():
+            return Path(base, "nnsched")
+    raise FileNotFoundError(errno.ENOENT, "this user has no home folder")
 
 
 def _header(name: str, code: bytes) -> bytes:
