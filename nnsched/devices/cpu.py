@@ -10,6 +10,7 @@ import numpy as np
 from nnsched.core.errors import BadStateError, require
 from nnsched.core.fence import Fence
 from nnsched.core.numbers import plain_number
+from nnsched.core.policy import Priority
 from nnsched.devices.blocking import BlockingDevice, BlockingStep, WorkQueue
 from nnsched.devices.capabilities import DEFAULT_CAPABILITIES, Capability, PrepareOptions
 from nnsched.devices.interface import Costs, DeviceType, PreparedStep, Request, Slot
@@ -20,8 +21,12 @@ from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.pool.job import Job
 from nnsched.kernels.cpu.pool.state import compile_scheduler
 from nnsched.kernels.cpu.pool.workers import Workers
-from nnsched.kernels.cpu.program import Hooks, Program
+from nnsched.kernels.cpu.program import Program
+from nnsched.kernels.cpu.runner import Hooks
 from nnsched.memory.packing import strategy_for
+
+_TINY_BYTES = 64 << 10
+"""A segment this small runs on the thread that leads it, in memory that its template keeps."""
 
 
 class CpuDevice(BlockingDevice):
@@ -31,6 +36,7 @@ class CpuDevice(BlockingDevice):
     capabilities = DEFAULT_CAPABILITIES | Capability.EXTERNALLY_MANAGED_MEMORY | Capability.MULTI_AXIS_PACKING
     costs = Costs(launch_seconds=50e-6)
     stops_promptly = True
+    needs_fixed_shapes = False
 
     def __init__(self, threads: int | None = None) -> None:
         """By default there is a thread for each core that this process may use."""
@@ -39,7 +45,9 @@ class CpuDevice(BlockingDevice):
         valid = threads is None or (isinstance(threads, int) and 1 <= threads <= 1024)
         require(valid, f"threads must be a whole number from 1 to 1024, not {threads!r}")
         self.threads = threads or len(os.sched_getaffinity(0))
-        self.queue = WorkQueue(self.name, threads=max(2, self.threads))
+        self.queues = {priority: WorkQueue(self.name, max(2, self.threads)) for priority in Priority}
+        """A run that Python leads keeps its thread to the end, so each priority has threads of its own."""
+        self.queue = self.queues[Priority.MEDIUM]
         self._lock, self._users = threading.Lock(), 0
         self.pool: Workers | None = None
 
@@ -48,8 +56,7 @@ class CpuDevice(BlockingDevice):
 
     def prepare(self, graph: Graph, options: PrepareOptions) -> PreparedStep:
         packing = options.packing or strategy_for(multi_axis=False)
-        context = Context(self.threads, packing, expects_other_shapes=bool(graph.likely_shapes))
-        step = CpuStep(self, Program(graph, context))
+        step = CpuStep(self, Program(graph, Context(self.threads, packing)))
         self.started_pool()
         return step
 
@@ -65,7 +72,8 @@ class CpuDevice(BlockingDevice):
         return workers
 
     def open(self) -> None:
-        super().open()
+        for queue in self.queues.values():
+            queue.open()
         with self._lock:
             self._users += 1
 
@@ -76,7 +84,8 @@ class CpuDevice(BlockingDevice):
             self.pool = self.pool if self._users else None
         if workers:
             workers.close()
-        super().close()
+        for queue in self.queues.values():
+            queue.close()
 
 
 class CpuStep(BlockingStep):
@@ -90,14 +99,13 @@ class CpuStep(BlockingStep):
     def submit(self, request: Request, wait_for: Sequence[Fence]) -> Fence:
         """A request that one command buffer serves goes straight to the pool. Python leads the others."""
         arguments: list[Any] = [slot.array for slot in request.inputs]
-        unknown = wait_for and (self.program.reads_parameters or any(each is None for each in arguments))
-        commands = None if unknown else self.program.ready_commands(arguments)
+        commands = self.program.ready_commands(arguments, are_written=not wait_for)
         if (
             commands is None
             or not (workers := self.device.pool)
             or not _fits((*request.inputs, *request.outputs), commands)
         ):
-            return super().submit(request, wait_for)
+            return self.device.queues[request.priority].submit(self.execute, request, wait_for)
         for slot in request.outputs:
             if slot.array is None:
                 slot.array = np.empty(*commands.forms[len(arguments)])
@@ -105,8 +113,16 @@ class CpuStep(BlockingStep):
         return _launch(workers, commands, arguments, request, wait_for)
 
     def execute(self, request: Request) -> None:
-        def run_commands(commands: CommandBuffer, arguments: Sequence[Array]) -> None:
-            _launch(self.device.started_pool(), commands, arguments, request).wait_sync()
+        def run_commands(commands: CommandBuffer, inputs: Sequence[Array]) -> list[Array]:
+            workers = self.device.started_pool()
+            is_tiny = (
+                commands.cycles <= INLINE_CYCLES
+                and commands.argument_bytes + commands.frame_bytes <= _TINY_BYTES
+            )
+            if not is_tiny or (results := workers.run_here(commands, inputs)) is None:
+                results = [np.empty(*form) for form in commands.forms[len(inputs) :]]
+                _launch(workers, commands, [*inputs, *results], request).wait_sync()
+            return results
 
         hooks = Hooks(run_commands, request.checkpoint, request.loop_timeout)
         results = self.program.run([slot.array for slot in request.inputs], hooks)

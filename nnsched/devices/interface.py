@@ -210,6 +210,8 @@ class Device(ABC):
     costs = Costs()
     stops_promptly = False
     """Whether `Request.stop` ends a run in bounded time. Only such a device is lent callers' memory."""
+    needs_fixed_shapes = True
+    """Whether each new shape costs it real work. Merged batches then keep to a few sizes."""
     keeps_tensors = False
     """Whether tensors that pass between two of its steps should do so in buffers from `allocate`."""
 

@@ -16,6 +16,7 @@ class ReferenceDevice(BlockingDevice):
     type = DeviceType.CPU
     costs = Costs(dict.fromkeys(Kind, _SLOW), _SLOW, _SLOW, _SLOW, launch_seconds=100e-6)
     stops_promptly = True
+    needs_fixed_shapes = False
 
     def __init__(self) -> None:
         super().__init__("reference")

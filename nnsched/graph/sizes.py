@@ -277,10 +277,13 @@ class Size(int if TYPE_CHECKING else object):  # type: ignore[misc]
         return not _decided(equal(self, 0))
 
     def __neg__(self) -> int:
-        return self * -1
+        return _product(self, -1)
 
     def __divmod__(self, other: int) -> tuple[int, int]:
         return self // other, self % other
+
+    def __rdivmod__(self, other: int) -> tuple[int, int]:
+        return other // self, other % self
 
     def __abs__(self) -> int:
         return larger(self, -self)
@@ -315,6 +318,8 @@ def _is_at_least(value: int, least: int, depth: int = _PROOF_DEPTH) -> bool:
     """Tries the bounds, and then replaces one minimum, maximum or quotient by what limits it."""
     if type(value) is not Size:
         return value >= least
+    if abs(constant := value.terms.get((), 0)) > 3 * LARGEST:  # The other terms cannot make up for that.
+        return constant > 0
     if value.low >= least or value.hint < least or not depth:
         return value.low >= least
     for monomial, factor in sorted(value.terms.items(), reverse=True):
@@ -395,7 +400,7 @@ def scaled(value: int, factor: float) -> int:
     if type(value) is not Size:
         return _scale(value, bits)
     if float(factor).is_integer() and value * int(factor) <= 2**24:
-        return value * int(factor)
+        return _product(value, int(factor))
     return value.algebra.atom(Op.SCALE, value, bits, 0, _scale(min(value.high, LARGEST), bits))
 
 
@@ -421,6 +426,11 @@ def all_same(first: Iterable[int], second: Iterable[int]) -> bool:
 
 def is_fixed(*values: object) -> bool:
     return Size not in map(type, values)
+
+
+def identity_of(value: int) -> object:
+    """For the keys of a dict, where comparing sizes would leave guards."""
+    return value.key if type(value) is Size else value
 
 
 def is_local(value: int) -> bool:

@@ -2,10 +2,12 @@
 
 import gc
 import importlib.util
+import math
 import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from nnsched.core.errors import (
@@ -48,7 +50,7 @@ def load(
 def _model(data: bytes, path: Path | None, signature: str | None) -> Model:
     name = _printable(path.name) if path else "model"
     if data[4:8] == IDENTIFIER:
-        return model_from_tflite(data, name, signature)
+        return replace(model_from_tflite(data, name, signature), loop_timeout=math.inf)
     if signature is not None:
         raise BadIndexError(f"it has no signature {signature!r}; an .onnx file has none")
     if importlib.util.find_spec("onnx") is None:
@@ -56,7 +58,7 @@ def _model(data: bytes, path: Path | None, signature: str | None) -> Model:
     with _letting_threads_run():  # The extra is optional, and slow to import.
         from nnsched.model.onnx.convert import model_from_onnx
 
-    return model_from_onnx(data, name, path)
+    return replace(model_from_onnx(data, name, path), loop_timeout=math.inf)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Array
 
@@ -22,3 +23,5 @@ class Model:
     """For each input, the axes along which a run may depart from the stored extent."""
     signatures: tuple[str, ...] = ()
     """The names of the entry points in the file that this model came from."""
+    loop_timeout: float = field(default=DEFAULT_LOOP_TIMEOUT, repr=False)
+    """Seconds for each WHILE, unless a run says otherwise. A model from a file has no such limit."""

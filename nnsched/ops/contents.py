@@ -19,11 +19,20 @@ from nnsched.ops.registry import signature_of
 from nnsched.ops.signature import Call, Trait
 
 _MAX_ITEMS = 64
+_EXACT = 2**24
+_LARGEST_FACTOR = 2**40
 _KINDS = Kind.INT32, Kind.INT64, Kind.BOOL
 
 
 def _truncated_quotient(a: int, b: int) -> int:
     return choose(less(a, 0), -(-a // b), a // b)
+
+
+def _selected(condition: int, if_true: int, if_false: int) -> int:
+    """Exporters write the largest integer for "no limit". A guard keeps that out of the polynomials."""
+    if any(is_fixed(each) and abs(each) > _LARGEST_FACTOR for each in (if_true, if_false)):
+        return if_true if condition else if_false
+    return choose(condition, if_true, if_false)
 
 
 _FORMULAS: dict[str, Callable[..., int]] = {
@@ -48,7 +57,7 @@ _FORMULAS: dict[str, Callable[..., int]] = {
     "LOGICAL_AND": smaller,
     "LOGICAL_OR": larger,
     "LOGICAL_NOT": lambda a: 1 - a,
-    "SELECT": choose,
+    "SELECT": _selected,
 }
 _DIVISIONS = "DIV", "FLOOR_DIV", "FLOOR_MOD", "TRUNCATE_MOD"
 _REDUCTIONS: dict[str, Callable[[int, int], int]] = {
@@ -71,6 +80,21 @@ def follows_sizes(kind: str) -> bool:
     moves = signature_of(kind).traits & (Trait.COPY | Trait.RESHAPE | Trait.SHUFFLE) or kind in _INDICES
     barred = signature_of(kind).traits & Trait.PAD or kind in ("EMBEDDING_LOOKUP", "DYNAMIC_UPDATE_SLICE")
     return kind in _FORMULAS or kind in _REDUCTIONS or bool(moves and not barred)
+
+
+def whole_contents(value: Array) -> Array | None:
+    """Those of a short constant of floats, if each is a whole number."""
+    is_whole = value.size <= _MAX_ITEMS and all(abs(each) <= _EXACT and each % 1 == 0 for each in value.flat)
+    return objects(list(map(int, value.flat)), value.shape) if is_whole else None
+
+
+def followed_in_floats(kind: str, call: Call, inputs: Sequence[Array]) -> Array | None:
+    """Exporters also cast sizes to float32, for a RANGE. It is exact for as long as they stay small."""
+    is_short = may_hold_sizes(TensorType(Kind.INT64, call.output.shape))
+    if call.output.kind is not Kind.FLOAT32 or not is_short or kind in _DIVISIONS:
+        return None
+    results = followed(kind, call, inputs)
+    return results[0] if results and all(-_EXACT <= each <= _EXACT for each in results[0].flat) else None
 
 
 def objects(items: Sequence[int], shape: Extents) -> Array:
@@ -110,7 +134,7 @@ def _reduced(kind: str, call: Call, data: Array) -> list[Array] | None:
 def _if_in_range(items: list[int], call: Call) -> list[Array] | None:
     """Sizes do not wrap round as a tensor's integers do."""
     limit = 2 ** (8 * call.output.dtype.itemsize - 1)
-    if any(isinstance(each, Size) and max(map(abs, each.terms.values())) > 2**40 for each in items):
+    if any(isinstance(each, Size) and max(map(abs, each.terms.values())) > _LARGEST_FACTOR for each in items):
         return None
     if not all((limit > LARGEST and isinstance(each, Size)) or -limit <= each < limit for each in items):
         return None

@@ -4,7 +4,8 @@ The result is a **trace**. It cuts the graph wherever an extent depends on data,
 read, and at each IF and WHILE. It holds for all the sizes that pass its guards.
 """
 
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,11 +13,18 @@ import numpy as np
 
 from nnsched.core.errors import BadDataError, Error, concerning
 from nnsched.graph.graph import FromTensor, Graph, Operation, Tensor
-from nnsched.graph.sizes import LARGEST, Algebra, Size, all_same, is_fixed, same
+from nnsched.graph.sizes import LARGEST, Algebra, Size, agree, all_same, is_fixed, same, symbols_of
 from nnsched.graph.structure import check_size
 from nnsched.graph.types import Array, Extents, Kind, Shape, TensorType, is_known
 from nnsched.ops.calls import attribute_value, check_call, make_call, output_types
-from nnsched.ops.contents import followed, follows_sizes, may_hold_sizes, objects
+from nnsched.ops.contents import (
+    followed,
+    followed_in_floats,
+    follows_sizes,
+    may_hold_sizes,
+    objects,
+    whole_contents,
+)
 from nnsched.ops.inference import FOLDING_GROWTH, SMALL, is_worth_folding
 from nnsched.ops.reference import run_call
 from nnsched.ops.registry import signature_of
@@ -78,6 +86,7 @@ class Branch:
     condition: int
     arms: tuple[Body, Body]
     outputs: tuple[int, ...]
+    symbols: Extents
     source: Operation
 
 
@@ -89,7 +98,8 @@ class Loop:
     carried: tuple[int, ...]
     condition: Body
     body: Body
-    appended: Container[int]
+    symbols: Extents
+    appended: Collection[int]
     """The positions at which the body's output is only the rows to add to the carried tensor."""
     source: Operation
 
@@ -137,11 +147,22 @@ class Tracer:
         self._contents: dict[int, Array] = {}
         """For the tensors that have been read, or whose elements are sizes."""
         self._taken: dict[Place, tuple[int, ...]] = {}
+        self._examples: Mapping[int | None, Array | None] = {}
         self._allowance = 0
 
-    def trace(self, graph: Graph, shapes: Sequence[Shape], values: Mapping[int, Array]) -> Trace:
-        """A shape of None is that of an omitted input. `values` fixes some inputs, by their position."""
+    def trace(
+        self,
+        graph: Graph,
+        shapes: Sequence[Shape],
+        values: Mapping[int, Array],
+        examples: Sequence[Array | None] = (),
+    ) -> Trace:
+        """A shape of None is that of an omitted input. `values` fixes some inputs, by their position.
+
+        `examples` of the inputs give the hints, where an input's elements turn out to be sizes.
+        """
         inputs = self.inputs(graph, shapes, values)
+        self._examples = dict(zip(inputs, examples, strict=False))
         main = self._body(graph, inputs, is_main=True)
         return Trace(self.tensors, tuple(-1 if each is None else each for each in inputs), main, self._taken)
 
@@ -158,10 +179,39 @@ class Tracer:
         """The types of those of the graph's tensors whose shapes follow from the inputs' alone."""
         scope = self._scope(graph, inputs)
         for operation in graph.operations:
-            if not operation.subgraphs and all(index in scope for index in operation.reads):
+            if all(index in scope for index in operation.reads):
                 with concerning(operation.origin):
-                    self._infer(graph, operation, scope)
-        return {index: self.tensors[own].type for index, own in scope.items() if own is not None}
+                    (self._infer_control if operation.subgraphs else self._infer)(graph, operation, scope)
+        return {index: self._type(own) for index, own in scope.items() if own is not None}
+
+    def _infer_control(self, graph: Graph, operation: Operation, scope: dict[int, int | None]) -> None:
+        """An IF's outputs are known where its arms agree, and a WHILE's if its body changes no shape."""
+
+        def results(name: str, inputs: Sequence[int | None]) -> list[TensorType | None]:
+            body, aliases = operation.attrs[name], dict(self.algebra.aliases)
+            try:
+                return list(map(self.known_types(body, inputs).get, body.outputs))
+            except BadDataError:  # That is an error only if it runs.
+                return [None] * len(body.outputs)
+            finally:
+                self.algebra.aliases = aliases
+
+        operands = [None if index is None else scope[index] for index in operation.inputs]
+        if operation.kind == "IF":
+            first, second = results("then_branch", operands[1:]), results("else_branch", operands[1:])
+        else:
+            first, second = (
+                results("body", operands),
+                [None if at is None else self._type(at) for at in operands],
+            )
+        pairs = zip(first, second, strict=False)
+        types = [
+            a if a and b and a.rank == b.rank and all(map(agree, a.extents, b.extents)) else None
+            for a, b in pairs
+        ]
+        if operation.kind == "IF" or None not in types:
+            found = zip(operation.outputs, types, strict=False)
+            scope.update((index, self._add(Tensor(type_))) for index, type_ in found if type_)
 
     def _add(self, tensor: Tensor) -> int:
         self.tensors.append(tensor)
@@ -217,6 +267,12 @@ class Tracer:
                     self._read(scope[index], (operation, index))
                 if not self._infer(graph, operation, scope):
                     self._unsized(graph, operation, scope)
+                elif (
+                    len(operation.outputs) == 1
+                    and operation.outputs[0] in wanted
+                    and follows_sizes(operation.kind)
+                ):
+                    self._follow_floats(graph, operation, scope)
         for index in graph.outputs:
             if scope[index] is None:
                 raise BadDataError(f"{graph.describe(index)} is an output, so it cannot be omitted")
@@ -227,6 +283,24 @@ class Tracer:
             value = self.tensors[index].value
             return None if value is None else objects(list(map(int, value.flat)), value.shape)
         return None if index is None else self._contents.get(index)
+
+    def _follow_floats(self, graph: Graph, original: Operation, scope: Mapping[int, int | None]) -> None:
+        """The operation still runs, but what it will give is known, should that become an attribute."""
+        (operation, call), (result, *_) = (
+            self._resolved(graph, original, scope),
+            _present(scope, original.outputs),
+        )
+        operands = [
+            self._contents_of(index)
+            if (value := self.tensors[index].value) is None
+            else whole_contents(value)
+            for index in operation.reads
+        ]
+        known = [each for each in operands if each is not None]
+        if len(known) == len(operands) and self.tensors[result].value is None:
+            call = replace(call, outputs=(self._type(result),))
+            if (contents := followed_in_floats(operation.kind, call, known)) is not None:
+                self._contents[result] = contents
 
     def _to_read(
         self, graph: Graph, operation: Operation, scope: Mapping[int, int | None], wanted: Container[int]
@@ -254,6 +328,8 @@ class Tracer:
         type_ = self._type(index)
         low, high = (0, 1) if type_.kind is Kind.BOOL else (-LARGEST, LARGEST)
         hints = self._hints(place, type_.size, min(_GUESS, high))
+        if (example := self._examples.get(index)) is not None:
+            hints = sizes_in(example)
         symbols = tuple(self.algebra.symbol(hint, low, high) for hint in hints)
         self._then(Read(index, symbols, place))
         self._contents[index] = objects(symbols, type_.extents)
@@ -370,10 +446,13 @@ class Tracer:
             (operation.attrs["then_branch"], operation.attrs["else_branch"]),
         )
         _require_single(self._type(condition))
-        if (known := self._contents_of(condition)) is not None:
-            return self._walk(graphs[not known.item()], inputs)
+        if (truth := self._contents_of(condition)) is not None:
+            return self._walk(graphs[not truth.item()], inputs)
         first, second = (self._body(each, inputs) for each in graphs)
-        ends = [arm.outputs for arm in (first, second) if arm.outputs is not None]
+        known, ends = (
+            len(self.algebra.atoms),
+            [arm.outputs for arm in (first, second) if arm.outputs is not None],
+        )
         columns = [list(map(self._type, column)) for column in zip(*ends, strict=True)]
         if any(column[0].rank != column[-1].rank for column in columns):
             return None
@@ -386,7 +465,7 @@ class Tracer:
                 for each in types
             ]
         outputs = tuple(self._add(Tensor(type_)) for type_ in types)
-        self._then(Branch(condition, (first, second), outputs, operation))
+        self._then(Branch(condition, (first, second), outputs, _symbols_since(known, types), operation))
         if not ends:
             raise _Unknown
         return outputs
@@ -401,7 +480,7 @@ class Tracer:
         """Traces the body until it keeps all that is assumed about the shapes that it carries."""
         graph, appended = _with_appended_rows(operation.attrs["body"])
         initial, others = operands[: len(graph.outputs)], operands[len(graph.outputs) :]
-        shapes = [self._type(index).extents for index in initial]
+        known, shapes = len(self.algebra.atoms), [self._type(index).extents for index in initial]
         for at in appended:
             shapes[at] = self._open(shapes[at][0] if shapes[at] else 0), *shapes[at][1:]
         fresh = {id(shapes[at][0]) for at in appended}
@@ -428,8 +507,14 @@ class Tracer:
         condition = self._body(operation.attrs["condition"], [*carried, *others])
         if condition.outputs and not same(self._type(condition.outputs[0]).size, 1):
             return None
-        self._then(Loop(tuple(initial), tuple(carried), condition, body, appended, operation))
+        symbols = _symbols_since(known, list(map(self._type, carried)))
+        self._then(Loop(tuple(initial), tuple(carried), condition, body, symbols, appended, operation))
         return carried
+
+
+def sizes_in(array: Array) -> tuple[int, ...]:
+    """The elements of a tensor that is read. Exporters write the largest integer for "no limit"."""
+    return tuple([max(-LARGEST, min(int(each), LARGEST)) for each in array.ravel().tolist()])
 
 
 def has_sizes(attrs: Any, types: Sequence[TensorType | None]) -> bool:
@@ -437,6 +522,23 @@ def has_sizes(attrs: Any, types: Sequence[TensorType | None]) -> bool:
     if any(type_ and not is_fixed(*(type_.shape or ())) for type_ in types):
         return True
     return any(type(each) is Size or (type(each) is tuple and has_sizes(each, ())) for each in attrs)
+
+
+def fixed_parameters(graph: Graph) -> set[int]:
+    """The tensors that give attributes which cannot be symbols, so that a trace needs their values."""
+    tensors = {index for operation in graph.operations for index in operation.parameters}
+    as_sizes = Counter(index for operation in graph.operations for index in _size_parameters(operation))
+    in_all = Counter(index for operation in graph.operations for index in operation.parameters)
+    return {
+        each
+        for each in tensors
+        if as_sizes[each] < in_all[each] or not may_hold_sizes(graph.tensors[each].type)
+    }
+
+
+def _symbols_since(first: int, types: Sequence[TensorType]) -> Extents:
+    """The extents that are symbols of this number or a later one."""
+    return tuple(n for type_ in types for n in type_.extents if max(symbols_of(n), default=-1) >= first)
 
 
 def _present(scope: Mapping[int, int | None], indices: Sequence[int]) -> tuple[int, ...]:

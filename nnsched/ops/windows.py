@@ -105,8 +105,11 @@ def sweep(call: Call, axis: str, source: int, taps: int) -> Sweep:
     require(taps > 0, f"the window must have a positive size, not {taps}")
     require(stride > 0, f"stride_{axis} must be positive, not {stride}")
     require(dilation > 0, f"dilation_{axis} must be positive, not {dilation}")
-    require(min(padding) >= 0, f"padding must not be negative, but is {padding}")
-    require(max(taps, stride, dilation, *padding) < 2**31, "a window's sizes must fit in 32 bits")
+    require(all(each >= 0 for each in padding), f"padding must not be negative, but is {padding}")
+    require(
+        all(each < 2**31 for each in (taps, stride, dilation, *padding)),
+        "a window's sizes must fit in 32 bits",
+    )
     span = (taps - 1) * dilation + 1
     if call["padding"] is not None:
         require(call["padding"] in set(Padding), f"there is no padding scheme {call['padding']}")

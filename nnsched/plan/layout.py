@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from nnsched.graph.graph import Graph
 from nnsched.graph.types import Extents, Shape, TensorType
 from nnsched.memory.pools import Location, MutablePoolBuilder
 from nnsched.memory.preference import MemoryPreference
@@ -43,24 +42,25 @@ class Layout:
     pool_size: int
 
 
-def lay_out(partition: Partition, shaped: Graph) -> Layout:
+def lay_out(partition: Partition, types: Mapping[int, TensorType] | None = None) -> Layout:
     """Temporaries follow one another in step order and never overlap, so steps may run in any order.
 
-    `shaped` is the partition's graph with the shapes of a run.
+    `types` are those of the boundary tensors in one run, and by default the stored ones.
     """
-    types = {index: shaped.tensors[index].type for index in partition.boundaries}
-    results, pool = set(shaped.outputs), MutablePoolBuilder()
+    types = types or {index: partition.graph.tensors[index].type for index in partition.boundaries}
+    results, pool = partition.graph.outputs, MutablePoolBuilder()
+    kept = set(results)
     temporaries = {
         index: pool.append(types[index].nbytes, partition.boundaries[index].preference)
         for stage in partition.stages
         for index in stage.outputs
-        if index not in results and types[index].is_static and types[index].size
+        if index not in kept and types[index].is_static and types[index].size
     }
     outputs = tuple(
         room_for(type_.dtype, type_.extents, partition.boundaries[index].preference)
         if type_.is_static
         else None
-        for index, type_ in zip(shaped.outputs, shaped.types(shaped.outputs), strict=True)
+        for index, type_ in zip(results, map(types.__getitem__, results), strict=True)
     )
-    shapes = tuple(type_.shape for type_ in shaped.types(shaped.outputs))
+    shapes = tuple(types[index].shape for index in results)
     return Layout(types, outputs, shapes, temporaries, pool.size)

@@ -83,7 +83,7 @@ def _origins(operations: list[Operation]) -> list[Json]:
 
 
 def _add(found: Json, plan: Plan, partition: Partition, scope: str) -> None:
-    layout, results = lay_out(partition, partition.graph), set(partition.graph.outputs)
+    layout, results = lay_out(partition), set(partition.graph.outputs)
     if layout.pool_size:
         found["pools"].append({"scope": scope, "size": layout.pool_size})
     for stage in partition.stages:

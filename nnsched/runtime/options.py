@@ -30,7 +30,7 @@ class RunOptions(TypedDict, total=False):
     fenced_timeout: float | None
     """Seconds from when all that the run waits for has succeeded."""
     loop_timeout: float | None
-    """Seconds for each WHILE loop: 2 by default, and at most 15."""
+    """Seconds for each WHILE loop, at most 15. The default is 2 for a built model, and none for a file."""
     trace: Trace | None
     """Records when the run queues, waits and computes."""
     timing: bool

@@ -1,18 +1,20 @@
 """Runs a model on native kernels alone, with guards around all memory, and holds it against the reference."""
 
 import ctypes
+import math
 import mmap
 from contextlib import closing
 from unittest import mock
 
 import numpy as np
 
+from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT
 from nnsched.kernels.cpu.commands import Frame
 from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.pool.job import Job
 from nnsched.kernels.cpu.pool.workers import Workers
 from nnsched.kernels.cpu.program import Program
-from nnsched.memory import pages
+from nnsched.kernels.cpu.runner import Hooks
 from nnsched.memory.packing import strategy_for
 from nnsched.ops.reference import run_graph
 
@@ -59,13 +61,15 @@ def run_guarded(table, inputs, **options):
         guards.append(guard)
         return data
 
-    for type_ in (*table.inputs, *table.outputs):
-        arrays.append(allocate(type_.nbytes).view(type_.dtype).reshape(type_.extents))
+    for shape, dtype in table.forms:
+        arrays.append(allocate(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape))
     for array, value in zip(arrays, inputs, strict=False):
         array[...] = value
-    with mock.patch.object(pages, "allocate", allocate):
-        table.spare_frames[:] = [Frame(table)]
-    with closing(Workers(table.threads)) as workers:
+    frame = Frame(table, allocate(table.frame_bytes))
+    with (
+        closing(Workers(table.code.threads)) as workers,
+        mock.patch.object(table.frames, "take", return_value=frame),
+    ):
         workers.submit(job := Job(table, arrays, **options))
         job.wait_sync(60)
     assert all((guard == POISON).all() for guard in guards)
@@ -74,15 +78,27 @@ def run_guarded(table, inputs, **options):
     return arrays[len(inputs) :]
 
 
-def check(model, inputs=None, *, threads=1, units=1):
-    """`units` is for quantised outputs. Gives the table."""
-    graph, rng = model.graph, np.random.default_rng(0)
-    inputs = inputs or [random_values(rng, type_.extents, type_.dtype) for type_ in graph.types(graph.inputs)]
-    table = table_of(model, threads)
-    pairs = zip(run_guarded(table, inputs), run_graph(graph, inputs), graph.types(graph.outputs), strict=True)
-    for actual, expected, type_ in pairs:
+def guarded_hooks():
+    return Hooks(run_guarded, lambda: None, DEFAULT_LOOP_TIMEOUT)
+
+
+def assert_agreement(graph, inputs, results, units=1):
+    """`units` is for quantised outputs."""
+    for actual, expected, type_ in zip(
+        results, run_graph(graph, inputs), graph.types(graph.outputs), strict=True
+    ):
         largest = np.abs(expected[np.isfinite(expected)].astype(float)).max(initial=1)
         share = {"float32": 1e-5, "float16": 2e-3}.get(type_.dtype.name, 0)
         tolerance = units if type_.kind.is_quantized else share * largest
-        np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol=0, atol=tolerance)
+        np.testing.assert_allclose(
+            actual.astype(float), expected.astype(float), rtol=0, atol=tolerance, strict=True
+        )
+
+
+def check(model, inputs=None, *, threads=1, units=1):
+    """Gives the table."""
+    graph, rng = model.graph, np.random.default_rng(0)
+    inputs = inputs or [random_values(rng, type_.extents, type_.dtype) for type_ in graph.types(graph.inputs)]
+    table = table_of(model, threads)
+    assert_agreement(graph, inputs, run_guarded(table, inputs), units)
     return table

@@ -3,14 +3,13 @@ import pytest
 
 from nnsched import BadDataError, ModelBuilder
 from nnsched.kernels.cpu.lowering import prepared
+from nnsched.ops.inference import fold_constants
 from tests.kernels.guarded import check, run_guarded
 from tests.kernels.test_rules import CODINGS, check_one
 
 
 def kinds_run(model):
-    graph = model.graph
-    shapes = [type_.shape for type_ in graph.types(graph.inputs)]
-    return [operation.kind for operation in prepared(graph, shapes, {}).pruned().operations]
+    return [operation.kind for operation in prepared(fold_constants(model.graph)).operations]
 
 
 @pytest.mark.parametrize("dtype", CODINGS)

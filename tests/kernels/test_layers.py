@@ -14,7 +14,7 @@ from nnsched.kernels.cpu.native.gemm import Gemm, gemm
 from nnsched.kernels.cpu.program import Program
 from nnsched.kernels.simd import compiler, target
 from nnsched.memory.packing import strategy_for
-from tests.kernels.guarded import check
+from tests.kernels.guarded import check, guarded_hooks
 
 LANES = target.current().lanes
 TYPES = ["float32", "int8", "uint8"]
@@ -309,6 +309,8 @@ def test_shapes_share_their_packed_weights():
     net = Layers()
     model = net.b.build(net.dense(net.b.input("x", (10, 300)), 200))
     program = Program(model.graph, Context(1, strategy_for(multi_axis=True)))
-    tables = [program.schedule([np.empty((rows, 300), np.float32)]).commands for rows in (10, 25)]
-    first, second = (max(table.owned[1:], key=lambda constant: constant.data.nbytes) for table in tables)
+    program.warm()
+    program.run([np.zeros((25, 300), np.float32)], guarded_hooks())
+    tables = [program.ready_commands([np.empty((rows, 300), np.float32)]) for rows in (10, 25)]
+    first, second = (max(table.code.constants, key=lambda constant: constant.data.nbytes) for table in tables)
     assert first is second

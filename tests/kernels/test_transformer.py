@@ -5,6 +5,7 @@ from nnsched import ModelBuilder
 from nnsched.kernels.cpu.lowering import prepared
 from nnsched.kernels.cpu.native.attention import block_queries, few_queries
 from nnsched.kernels.simd import target
+from nnsched.ops.inference import with_shapes
 from tests.attention_cases import CASES
 from tests.fakes import model_of
 from tests.kernels.guarded import check, random_values, run_guarded, table_of
@@ -74,7 +75,7 @@ def test_formulas_that_a_built_model_spells_out_are_recognised_after_placement()
         return b.mul(b.mul(x, 0.5), b.add(b.erf(b.mul(x, 0.5**0.5)), 1))
 
     model = model_of(block, (2, 5, 8))
-    kinds = {each.kind for each in prepared(model.graph, [(2, 5, 8)], {}).operations}
+    kinds = {each.kind for each in prepared(with_shapes(model.graph, [(2, 5, 8)])).operations}
     assert kinds - {"RESHAPE", "TRANSPOSE", "EXPAND_DIMS"} == {"LAYER_NORMALIZATION", "ATTENTION", "GELU"}
     assert len(model.graph.operations) == 17
     check(model)

@@ -27,7 +27,7 @@ def workers():
 
 
 def submit(workers, table, rounds, **options):
-    outputs = [np.full(type_.extents, -1, type_.dtype) for type_ in table.outputs]
+    outputs = [np.full(shape, -1, dtype) for shape, dtype in table.forms[table.input_count :]]
     workers.submit(job := Job(table, [*inputs(rounds), *outputs], loop_timeout=60, **options))
     return job
 
@@ -72,7 +72,7 @@ def test_low_priority_work_ends_beside_urgent_work_that_never_does(workers, tabl
 
 def follower(workers, table, earlier, wait_for):
     """Does as many rounds as the earlier job reports."""
-    outputs = [np.full(type_.extents, -1, type_.dtype) for type_ in table.outputs]
+    outputs = [np.full(shape, -1, dtype) for shape, dtype in table.forms[table.input_count :]]
     workers.submit(
         job := Job(table, [earlier.arguments[2], inputs(0)[1], *outputs], loop_timeout=60), wait_for
     )

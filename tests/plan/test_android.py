@@ -50,7 +50,7 @@ def test_the_first_worked_example():
         **dict.fromkeys(("a", "o4"), (64, 64)),
         **dict.fromkeys(("b", "c", "o8"), (64, 1)),
     }
-    layout = lay_out(plan.main, model.graph)
+    layout = lay_out(plan.main)
     assert [layout.temporaries[at[name]].offset for name in ("t2", "t3", "t5")] == [0, 64, 128]
     assert layout.pool_size == 192
 

@@ -64,7 +64,7 @@ class HostedDevice(Device):
         replica_set.name = self.name = name or f"{facts.name}@{host}"
         self.type, self.version, self.feature_level = facts.type, facts.version, facts.feature_level
         self.capabilities = facts.capabilities & ~Capability.PRE_IMPORT_IO_TENSORS  # It only gets copies.
-        self.simulated = facts.simulated
+        self.simulated, self.needs_fixed_shapes = facts.simulated, facts.needs_fixed_shapes
         self.costs = replace(
             facts.costs,
             launch_seconds=facts.costs.launch_seconds + launch,

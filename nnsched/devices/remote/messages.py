@@ -38,6 +38,7 @@ class Description(NamedTuple):
     capabilities: Capability
     costs: Costs
     simulated: bool
+    needs_fixed_shapes: bool
 
 
 class Prepared(NamedTuple):

@@ -1,16 +1,21 @@
-"""From a graph whose shapes are all known to a command buffer of native commands."""
+"""From a graph whose shapes are all known, if only in terms of symbols, to native commands."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from nnsched.core.errors import BadDataError
 from nnsched.graph.graph import Graph, Tensor
-from nnsched.graph.types import Array, Shape
+from nnsched.graph.sizes import (
+    Algebra,
+    is_fixed,
+    less,
+    same,
+)
 from nnsched.kernels.cpu.assembler import Assembler, Label
-from nnsched.kernels.cpu.commands import FIRST_ARGUMENT, LOOP_TIMEOUT, CommandBuffer
+from nnsched.kernels.cpu.commands import FIRST_ARGUMENT, LOOP_TIMEOUT
 from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.layers.bands import emit_chain
 from nnsched.kernels.cpu.layers.chains import Planner
+from nnsched.kernels.cpu.linker import link
 from nnsched.kernels.cpu.native.loops import Timer, check_timer, start_timer
 from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.rules import (
@@ -34,6 +39,7 @@ from nnsched.kernels.cpu.rules import (
     warping,
 )
 from nnsched.kernels.cpu.strided import copy_bytes
+from nnsched.kernels.cpu.template import Template
 from nnsched.kernels.lowering import layer
 from nnsched.kernels.lowering.aliasing import joined_axis
 from nnsched.kernels.lowering.decompositions import DECOMPOSITIONS, decomposed
@@ -42,10 +48,11 @@ from nnsched.kernels.lowering.sites import Site, is_workable, site_of
 from nnsched.kernels.simd.records import BUFFER_SHIFT, Address
 from nnsched.model.optimize.fusion import fused
 from nnsched.model.optimize.passes import recognized
+from nnsched.ops.calls import is_concrete
 from nnsched.ops.families.control import loop_timed_out
 from nnsched.ops.families.joining import needs_requantization
-from nnsched.ops.inference import specialised
 from nnsched.ops.registry import signatures
+from nnsched.ops.tracing import SizeTensor, has_sizes
 
 
 def native_kinds() -> frozenset[str]:
@@ -54,29 +61,48 @@ def native_kinds() -> frozenset[str]:
     return frozenset((*RULES, *DECOMPOSITIONS, *layer.KINDS, *folded))
 
 
-def prepared(graph: Graph, shapes: Sequence[Shape], values: Mapping[int, Array | None]) -> Graph:
-    """The graph for these shapes, in the operations that kernels prefer."""
-    return _restated(recognized(specialised(graph, shapes, values)))
+def prepared(graph: Graph) -> Graph:
+    """A graph whose shapes are all known, in the operations that kernels prefer."""
+    attrs = [value for operation in graph.operations for value in operation.attrs.values()]
+    if not has_sizes(attrs, [tensor.type for tensor in graph.tensors]) and not any(
+        map(_holds_sizes, graph.tensors)
+    ):
+        graph = recognized(graph)  # With open shapes, that is done before tracing.
+    return fused(decomposed(graph).pruned())[0].pruned()
 
 
-def _restated(graph: Graph) -> Graph:
-    return fused(decomposed(graph).pruned())[0]
+def _holds_sizes(tensor: Tensor) -> bool:
+    return isinstance(tensor, SizeTensor)
 
 
 def is_native(site: Site) -> bool:
-    if not is_workable(site.call):
+    """An IF or a WHILE must have prepared subgraphs that are native throughout, and keep their shapes."""
+    call, rule = site.call, RULES.get(site.operation.kind)
+    if rule and rule.takes_empty and is_concrete(call) and rule.accepts(site):
+        return True
+    if not (is_workable(call) and (layer.is_layer(site) or (rule is not None and rule.accepts(site)))):
         return False
-    rule = RULES.get(site.operation.kind)
-    return layer.is_layer(site) or (rule is not None and rule.accepts(site))
+    # This leaves guards. In a run, either there is nothing to write or no tensor is empty.
+    idle = 1 - _has_output(site)
+    return all(less(0, type_.size + idle) for type_ in filter(None, (*call.inputs, *call.outputs)))
 
 
-def lower(graph: Graph, context: Context) -> CommandBuffer:
-    """All of the graph's operations must be native."""
-    count = len(graph.inputs) + len(graph.outputs)
-    assembler = Assembler(context, count)
-    arguments = [FIRST_ARGUMENT + at << BUFFER_SHIFT for at in range(count)]
-    _emit_graph(assembler, graph, arguments[: len(graph.inputs)], arguments[len(graph.inputs) :])
-    return assembler.finish(graph.types(graph.inputs), graph.types(graph.outputs))
+def _has_output(site: Site) -> int:
+    return less(0, sum(type_.size for type_ in site.call.outputs))
+
+
+def lower(
+    graph: Graph, context: Context, algebra: Algebra, guards: Sequence[int], pause: Callable[[], None]
+) -> Template:
+    """All of the graph's operations must be native. Inputs that are only sizes are not arguments."""
+    inputs = [index for index in graph.inputs if not _holds_sizes(graph.tensors[index])]
+    assembler = Assembler(context, len(inputs) + len(graph.outputs), algebra, pause)
+    arguments = [FIRST_ARGUMENT + at << BUFFER_SHIFT for at in range(len(inputs) + len(graph.outputs))]
+    _emit_graph(
+        assembler, replace(graph, inputs=tuple(inputs)), arguments[: len(inputs)], arguments[len(inputs) :]
+    )
+    guards = [*guards, *algebra.take_guards()]
+    return link(assembler.listing, context, graph.types(inputs), graph.types(graph.outputs), guards, pause)
 
 
 def _emit_graph(
@@ -91,11 +117,15 @@ def _emit_graph(
     _open_windows(places, items)
     planner = Planner(assembler.context.constants, assembler.threads)
     for item in items:
-        if isinstance(item, Site):
-            RULES[item.operation.kind].emit(places, item)
-        else:
+        assembler.pause()
+        if not isinstance(item, Site):
             for chain in planner.chains(item):
                 emit_chain(places, chain)
+        elif item.operation.subgraphs:
+            RULES[item.operation.kind].emit(places, item)
+        elif not same(condition := _has_output(item), 0):
+            with assembler.only_if(condition):
+                RULES[item.operation.kind].emit(places, item)
     for index, address in zip(graph.outputs, outputs, strict=True):
         copy_bytes(assembler, address, places[index], graph.tensors[index].type.nbytes)
 
@@ -110,73 +140,37 @@ def _open_windows(places: Places, items: Sequence[Item]) -> None:
             first = 0
             for position, index in enumerate(site.operation.reads):
                 channels, writer = site.call.shape(position)[-1], last_layers.get(index)
-                private = writer and writer.outputs == channels and places.uses[index] == 1
-                if private and not needs_requantization(site.call, position):
+                private = writer and same(writer.outputs, channels) and places.uses[index] == 1
+                if (
+                    private
+                    and is_fixed(site.call.output.extents[-1])
+                    and not needs_requantization(site.call, position)
+                ):
                     places.windows[index] = site.result, first
                 first += channels
 
 
-def _inner(site: Site, name: str, operands: Sequence[int | None], fixed: int) -> Graph:
-    """A subgraph for the operands that it is given. From position `fixed` on, constants stay constants."""
-    graph: Graph = site.call[name]
-    outer = [site.graph.tensors[index] for index in operands if index is not None]
-    pairs = zip(graph.inputs[fixed:], outer[fixed:], strict=True)
-    known = {index: tensor.value for index, tensor in pairs if tensor.value is not None}
-    graph = specialised(graph, [tensor.type.shape for tensor in outer], known)
-    tensors = tuple(
-        Tensor(each.type, each.name, known.get(at, each.value)) for at, each in enumerate(graph.tensors)
-    )
-    return _restated(replace(graph, tensors=tensors))
-
-
-def _subgraphs(site: Site) -> tuple[Graph, Graph]:
-    operands = site.operation.inputs
-    if site.operation.kind == "IF":
-        return _inner(site, "then_branch", operands[1:], 0), _inner(site, "else_branch", operands[1:], 0)
-    carried = len(site.call["body"].outputs)
-    return _inner(site, "condition", operands, carried), _inner(site, "body", operands, carried)
-
-
-def _has_native_subgraphs(site: Site) -> bool:
-    try:
-        first, second = _subgraphs(site)
-    except BadDataError:  # That is an error only if the subgraph runs.
-        return False
-    is_loop = site.operation.kind == "WHILE"
-    expected = site.call.inputs if is_loop else site.call.outputs
-    for graph in (second,) if is_loop else (first, second):
-        if any(
-            not wanted or type_.shape != wanted.shape
-            for type_, wanted in zip(graph.types(graph.outputs), expected, strict=False)
-        ):
-            return False
-    decides = not is_loop or all(type_.is_static and type_.size == 1 for type_ in first.types(first.outputs))
-    return decides and all(
-        is_native(site_of(graph, each)) for graph in (first, second) for each in graph.operations
-    )
-
-
 def _emit_if(places: Places, site: Site) -> None:
-    assembler, (then_branch, else_branch) = places.assembler, _subgraphs(site)
-    condition, *inputs = (places[index] for index in site.operation.reads)
+    assembler, (condition, *inputs) = places.assembler, (places[index] for index in site.operation.reads)
     outputs, otherwise, end = [places[index] for index in site.operation.outputs], Label(), Label()
     assembler.jump(otherwise, unless=condition)
-    _emit_graph(assembler, then_branch, inputs, outputs)
+    _emit_graph(assembler, site.call["then_branch"], inputs, outputs)
     assembler.jump(end)
     assembler.place(otherwise)
-    _emit_graph(assembler, else_branch, inputs, outputs)
+    _emit_graph(assembler, site.call["else_branch"], inputs, outputs)
     assembler.place(end)
 
 
 def _emit_while(places: Places, site: Site) -> None:
-    assembler, (condition, body), results = places.assembler, _subgraphs(site), site.operation.outputs
+    """It has an output for each tensor that it carries."""
+    assembler, condition, body = places.assembler, site.call["condition"], site.call["body"]
     values, sizes = (
         [places[index] for index in site.operation.reads],
-        [type_.nbytes for type_ in body.types(body.outputs)],
+        [each.nbytes for each in site.call.outputs],
     )
-    for at, size in enumerate(sizes):
-        initial, values[at] = values[at], places[results[at]] if at < len(results) else assembler.buffer(size)
-        copy_bytes(assembler, values[at], initial, size)
+    for at, index in enumerate(site.operation.outputs):
+        initial, values[at] = values[at], places[index]
+        copy_bytes(assembler, values[at], initial, sizes[at])
     # The body reads the old values while it writes the new, so these need a place of their own.
     following = [
         values[at] if body.outputs[at] == body.inputs[at] else assembler.buffer(size)
@@ -202,6 +196,6 @@ _FAMILIES = (
 )
 RULES: dict[str, Rule] = {
     **{kind: rule for family in _FAMILIES for kind, rule in family.RULES.items()},
-    "IF": Rule(_emit_if, _has_native_subgraphs),
-    "WHILE": Rule(_emit_while, _has_native_subgraphs),
+    "IF": Rule(_emit_if, takes_empty=True),
+    "WHILE": Rule(_emit_while, takes_empty=True),
 }

@@ -6,11 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnsched.graph.graph import Graph
+from nnsched.graph.sizes import (
+    same,
+)
+from nnsched.graph.types import Extents
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.strided import View, view_of
 from nnsched.kernels.lowering.aliasing import homes_of
 from nnsched.kernels.lowering.sites import Site
+from nnsched.kernels.lowering.views import broadcast_strides
 from nnsched.kernels.simd.records import Address
+from nnsched.ops.tracing import SizeTensor
 
 
 class Places:
@@ -30,6 +36,10 @@ class Places:
             tensor = self.graph.tensors[index]
             if (value := tensor.value) is not None:
                 self._addresses[index] = self.assembler.constant("plain", lambda: np.asarray(value), value)
+            elif isinstance(tensor, SizeTensor):
+                self._addresses[index] = self.assembler.numbers(
+                    list(tensor.sizes.flat), tensor.type.dtype.name
+                )
             elif index in self._homes:
                 home, offset = self._homes[index]
                 self._addresses[index] = self[home] + offset
@@ -41,10 +51,17 @@ class Places:
         """Lets a tensor be the bytes that are already at an address, unless it must lie elsewhere."""
         if index not in self._homes:
             self._addresses.setdefault(index, address)
-        return self[index] == address
+        return same(self[index], address)
 
     def view(self, index: int, rank: int | None = None) -> View:
         return view_of(self[index], self.graph.tensors[index].type, rank)
+
+    def stretched(self, index: int, shape: Extents) -> View:
+        """The tensor, broadcast to a shape."""
+        type_ = self.graph.tensors[index].type
+        return self.view(index)._replace(
+            strides=broadcast_strides(type_.extents, shape, type_.dtype.itemsize)
+        )
 
 
 @dataclass(frozen=True)
@@ -53,3 +70,5 @@ class Rule:
 
     emit: Callable[[Places, Site], None]
     accepts: Callable[[Site], bool] = lambda site: True
+    takes_empty: bool = False
+    """Whether it is right for empty inputs too. No rule's commands run when all its outputs are empty."""

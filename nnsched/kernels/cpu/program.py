@@ -1,219 +1,271 @@
-"""A step for the CPU: specialised for the shapes and parameters that it meets, and kept that way."""
+"""A step for the CPU: lowered once for all the shapes that are alike, and then bound to each."""
 
-import itertools
 import operator
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext, suppress
+import time
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
-
-import numpy as np
+from functools import cached_property, partial
 
 from nnsched.core.errors import BadDataError
 from nnsched.graph.graph import Graph, Operation, Origin
-from nnsched.graph.types import Array, Shape, is_known
-from nnsched.kernels.cpu.commands import CommandBuffer
+from nnsched.graph.sizes import Algebra, is_fixed, number_of
+from nnsched.graph.types import Array, Extents, is_known
+from nnsched.kernels.cpu.commands import INLINE_CYCLES, CommandBuffer
 from nnsched.kernels.cpu.context import Context
-from nnsched.kernels.cpu.lowering import is_native, lower, native_kinds, prepared
-from nnsched.kernels.lowering.sites import site_of
-from nnsched.ops.calls import is_concrete
-from nnsched.ops.inference import fold_constants
-from nnsched.ops.reference import outputs_of, run_operation
+from nnsched.kernels.cpu.lowering import native_kinds
+from nnsched.kernels.cpu.runner import Hooks, Miss, Runner
+from nnsched.kernels.cpu.schedule import Schedule, scheduled
+from nnsched.kernels.cpu.template import Template
+from nnsched.model.optimize.passes import recognized
+from nnsched.ops.inference import fold_constants, with_shapes
+from nnsched.ops.patterns import Pattern, Sample, ShapeHistory, match
+from nnsched.ops.reference import run_graph
 from nnsched.ops.signature import Environment
+from nnsched.ops.tracing import Place, Readings, Tracer, fixed_parameters, sizes_in
 
-_MAX_BYTES = 64 << 20
-"""For all of a program's specialisations. The oldest make room."""
-_BYTES_PER_TENSOR = 400
+_BYTES_PER_TENSOR, _BYTES_PER_ATOM, _BYTES_PER_BINDING = 500, 4000, 64 << 10
+"""Rough sizes of the Python objects. The last is generous, which keeps the bindings few."""
+_MOST_TRACES = 12
+"""For one run. Only sizes that differ from one try to the next, being random, could need more."""
+_TURN_SECONDS = 250e-6
 _SHAPE = operator.attrgetter("shape")
 
 Inputs = Sequence[Array | None]
-Sample = tuple[Shape, ...]
 
 
-@dataclass(frozen=True)
-class Hooks:
-    """What one run asks of the device."""
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """A schedule, and the inputs that it may serve. Its guards have the last word."""
 
-    run_commands: Callable[[CommandBuffer, Sequence[Array]], None]
-    checkpoint: Callable[[], None]
-    loop_timeout: float
-
-
-@dataclass(frozen=True)
-class _Part:
-    """Some of a graph's operations, and the tensors at their edges."""
-
-    work: "CommandBuffer | Program"
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Schedule:
-    graph: Graph
-    stages: tuple[_Part | Operation, ...]
-    """An operation by itself runs by its numpy definition."""
-    commands: CommandBuffer | None = None
-    """Set, with no stages, if one command buffer takes the graph's inputs to its outputs."""
+    pattern: Pattern
+    values: Hashable
+    """Those of the inputs that give attributes other than sizes, such as an axis."""
+    schedule: Schedule
+    readings: Readings
 
     @cached_property
-    def own_bytes(self) -> int:
-        works = (self.commands, *(stage.work for stage in self.stages if isinstance(stage, _Part)))
-        buffers = sum(work.own_bytes for work in works if isinstance(work, CommandBuffer))
-        return buffers + _BYTES_PER_TENSOR * len(self.graph.tensors)
+    def whole(self) -> Template | None:
+        return self.schedule.whole
+
+    @cached_property
+    def reads(self) -> dict[int, list[int]]:
+        """The numbers of the symbols that are elements of an input, by the input's position."""
+        position = self.schedule.graph.inputs.index
+        return {
+            position(each.tensor): list(map(number_of, each.symbols)) for each in self.schedule.input_reads
+        }
+
+    @cached_property
+    def is_fixed(self) -> bool:
+        return all(is_fixed(*shape or ()) for shape in self.pattern)
+
+    def symbols(self, inputs: Inputs) -> dict[int, int] | None:
+        known = match(self.pattern, [None if array is None else array.shape for array in inputs])
+        for at, numbers in self.reads.items():
+            if known is not None and (array := inputs[at]) is not None:
+                known.update(zip(numbers, sizes_in(array), strict=True))
+        return known
 
 
 class Program:
+    """Keeps a few variants of a graph, and the command buffers for the shapes that it has met lately.
+
+    `warm` makes one for the stored shape, and one in which the axes that are likely to vary are symbols.
+    A run that no variant serves traces another, in which the axes that have varied so far are symbols.
+    """
+
     def __init__(self, graph: Graph, context: Context) -> None:
         self.graph, self._context = fold_constants(graph), context
-        parameters = {index for operation in self.graph.operations for index in operation.parameters}
-        self._parameters = [at for at, index in enumerate(self.graph.inputs) if index in parameters]
-        self.reads_parameters = bool(self._parameters)
-        """Whether the values of some inputs decide which command buffer serves them."""
-        self._schedules: dict[Hashable, Schedule] = {}
-        self._bytes = 0
+        parameters = fixed_parameters(self.graph)
+        self._parameters = tuple(at for at, index in enumerate(self.graph.inputs) if index in parameters)
+        self._read: tuple[int, ...] = self._parameters
+        """The inputs whose values decide which command buffer serves them."""
+        self._history = ShapeHistory(self.graph)
+        self._variants: dict[Variant, None] = {}
+        self._bound: dict[Hashable, CommandBuffer] = {}
+        self._opened: tuple[Sample | None, Graph] = None, self.graph
         self._subprograms: dict[Graph, Program] = {}
 
     def warm(self) -> list[Origin]:
         """Compiles for the stored and likely shapes. Gives the operations left to their definitions."""
         stored = tuple(type_.shape for type_ in self.graph.types(self.graph.inputs))
-        schedules = {} if self._parameters else self._warm_schedules(stored)
-        undecided, interpreted = list(self.graph.operations), []
-        if stored in schedules:
-            stages = schedules[stored].stages
-            interpreted = [stage for stage in stages if isinstance(stage, Operation)]
-            rest = [
-                stage.work for stage in stages if isinstance(stage, _Part) and isinstance(stage.work, Program)
-            ]
-            undecided = [operation for program in rest for operation in program.graph.operations]
-            for graph in (graph for operation in interpreted for graph in operation.subgraphs):
-                self._subprogram(graph).warm()
-        interpreted += [operation for operation in undecided if operation.kind not in native_kinds()]
+        if not self._parameters:
+            # The open variant goes first, since it decides how the weights are packed for all.
+            if example := self._history.example():
+                with suppress(BadDataError):  # It is only a guess.
+                    self._trace(partial(self._history.pattern, example), (), {}, (), _never, is_pinned=True)
+            if self._history.expects_stored_shape(has_other=bool(self._variants)):
+                variant = self._trace(lambda _: stored, (), {}, (), _never, is_pinned=True)
+                self._expect(variant, stored)
+        schedules = [variant.schedule for variant in self._variants]
+        interpreted = [operation for schedule in schedules for operation in schedule.interpreted]
+        if not any(each.is_complete for each in schedules):
+            interpreted += [each for each in self.graph.operations if each.kind not in native_kinds()]
         return list(dict.fromkeys(operation.origin for operation in interpreted))
 
-    def _warm_schedules(self, stored: Sample) -> dict[Sample, Schedule]:
-        """The largest goes first, since it decides how the weights are packed for all."""
-        samples = {
-            sample: [np.broadcast_to(False, shape) for shape in filter(is_known, sample)]
-            for sample in (stored, *self.graph.likely_shapes)
-            if all(map(is_known, sample))
-        }
-        schedules = {}
-        for sample in sorted(samples, key=lambda sample: -sum(each.size for each in samples[sample])):
-            with nullcontext() if sample == stored else suppress(BadDataError):  # The others are guesses.
-                schedules[sample] = self.schedule(samples[sample])
-        return schedules
+    def _expect(self, variant: Variant, shapes: Sample) -> None:
+        """What the stored shape needs is kept for good."""
+        bound = [each.bind({}) for each in variant.schedule.templates if not each.symbols]
+        self._context.frames.expected_bytes = max((each.frame_bytes for each in bound if each), default=0)
+        if variant.whole and not variant.reads and bound and bound[0]:
+            self._bound[shapes] = bound[0]
 
-    def ready_commands(self, inputs: Inputs) -> CommandBuffer | None:
-        """The one command buffer that serves these inputs, if there is one already."""
-        try:  # This is the key in the usual case, and much quicker to make.
-            key = self._key(inputs) if self._parameters else tuple(map(_SHAPE, inputs))
+    def ready_commands(self, inputs: Inputs, *, are_written: bool = True) -> CommandBuffer | None:
+        """The one command buffer that serves these inputs, if that takes no more than binding a variant."""
+        try:  # This is the key in the usual case.
+            key: tuple[object, ...] = tuple(map(_SHAPE, inputs))
         except AttributeError:
-            key = self._key(inputs)
-        schedule = self._schedules.get(key)
-        return schedule.commands if schedule else None
+            return None
+        if commands := self._bound.get(key):
+            return commands
+        if (read := self._read) and are_written:
+            key += _contents(inputs, read)
+            if commands := self._bound.get(key):
+                return commands
+        elif self._parameters:
+            return None
+        for variant in self._candidates(inputs):
+            may_read = not variant.reads or (are_written and set(variant.reads) <= set(read))
+            if not variant.whole or not may_read or (known := variant.symbols(inputs)) is None:
+                continue
+            if commands := variant.whole.bind(known):
+                self._bound[key] = commands
+                buffered = (commands.cycles <= INLINE_CYCLES) * (
+                    commands.frame_bytes + commands.argument_bytes
+                )
+                size = _BYTES_PER_BINDING + commands.registers.nbytes + buffered
+                self._context.budget.charge(size, partial(self._bound.pop, key, None))
+                return commands
+        return None
+
+    def _candidates(self, inputs: Inputs) -> list[Variant]:
+        """A variant for just these shapes is the best. Of the others, the last to have served comes first."""
+        values = _contents(inputs, self._parameters)
+        variants = [each for each in reversed(list(self._variants)) if each.values == values]
+        return sorted(variants, key=lambda each: not each.is_fixed)
 
     def run(self, inputs: Inputs, hooks: Hooks) -> list[Array]:
         """The results may be views of the inputs."""
-        program, unfinished = self, []
-        while True:  # A loop rather than recursion, since each dynamic shape leaves a further program.
-            schedule = program.schedule(inputs)
-            values = dict(zip(schedule.graph.inputs, inputs, strict=True))
-            rest = program._run_stages(schedule, values, hooks)
-            unfinished.append((schedule.graph, values, rest.outputs if rest else ()))
-            if rest is None:
-                break
-            assert isinstance(rest.work, Program)
-            program, inputs = rest.work, [values[index] for index in rest.inputs]
-        results: list[Array] = []
-        for graph, values, awaited in reversed(unfinished):
-            results = outputs_of(graph, values | dict(zip(awaited, results, strict=True)))
-        return results
-
-    def _run_stages(self, schedule: Schedule, values: dict[int, Array | None], hooks: Hooks) -> _Part | None:
-        """Runs all but the part whose shapes were unknown, and gives that."""
-        graph = schedule.graph
         environment = Environment(
             lambda sub, given: self._subprogram(sub).run(given, hooks), hooks.loop_timeout
         )
-        hooks.checkpoint()
-        for stage in (
-            [_Part(schedule.commands, graph.inputs, graph.outputs)] if schedule.commands else schedule.stages
-        ):
-            if isinstance(stage, Operation):
-                results = run_operation(graph, stage, values, environment)
-            elif isinstance(stage.work, CommandBuffer):
-                results = [np.empty(type_.extents, type_.dtype) for type_ in stage.work.outputs]
-                hooks.run_commands(
-                    stage.work, [*(np.asarray(values[index], order="C") for index in stage.inputs), *results]
-                )
-            else:
-                return stage
-            values.update(zip(stage.outputs, results, strict=True))
-            hooks.checkpoint()
-        return None
+        shapes = tuple(None if array is None else array.shape for array in inputs)
+        readings, opaque, pause = dict[Place, Extents](), set[Operation](), _pausing(hooks.checkpoint)
+        tried: set[Variant] = set()
+        for _ in range(_MOST_TRACES):
+            variants, fresh = [each for each in self._candidates(inputs) if each not in tried], None
+            if not variants:
+                with self._lowering(pause):
+                    if tried.issuperset(self._candidates(inputs)):  # Another run may just have made one.
+                        self._history.add(shapes)
+                        fresh = self._trace(
+                            partial(self._history.pattern, shapes), inputs, readings, opaque, pause
+                        )
+                        variants = [fresh]
+            for variant in variants:
+                tried.add(variant)
+                if (known := variant.symbols(inputs)) is None:
+                    continue
+                try:
+                    results = Runner(variant.schedule, known, hooks, environment).run(inputs)
+                except Miss as miss:
+                    readings.update(miss.readings)
+                    if not variant.schedule.is_complete:  # No run can finish by it.
+                        self._variants.pop(variant, None)
+                    if variant is fresh and miss.readings.items() <= variant.readings.items():
+                        self._variants.pop(variant, None)
+                        # Better hints cannot help. Either a loop changes its sizes, or the input is at fault.
+                        if opaque.issuperset(miss.controls):
+                            raise miss.error or BadDataError(
+                                "the shapes lead to sizes that are too large"
+                            ) from None
+                        opaque.update(miss.controls)
+                else:
+                    if self._variants.pop(variant, False) is None:
+                        self._variants[variant] = None
+                    return results
+        return run_graph(self.graph, inputs, loop_timeout=hooks.loop_timeout, checkpoint=hooks.checkpoint)
+
+    @contextmanager
+    def _lowering(self, pause: Callable[[], None]) -> Iterator[None]:
+        """A run that waits for another's lowering can still be cancelled."""
+        while not self._context.lock.acquire(timeout=0.002):
+            pause()
+        try:
+            yield
+        finally:
+            self._context.lock.release()
+
+    def _trace(
+        self,
+        make_pattern: Callable[[Algebra], Pattern],
+        inputs: Inputs,
+        readings: Readings,
+        opaque: Container[Operation],
+        pause: Callable[[], None],
+        *,
+        is_pinned: bool = False,
+    ) -> Variant:
+        algebra = Algebra()
+        pattern = make_pattern(algebra)
+        values = {at: array.copy() for at in self._parameters if (array := inputs[at]) is not None}
+        graph = self._graph_for(pattern)
+        trace = Tracer(algebra, readings, opaque, pause).trace(graph, pattern, values, inputs)
+        before = self._context.constants.total_bytes()
+        schedule = scheduled(graph, trace, algebra, self._context, pause)
+        algebra.forget()
+        variant = Variant(pattern, _contents(inputs, self._parameters), schedule, trace.readings)
+        self._read = tuple(sorted({*self._read, *variant.reads}))
+        # The first variant packs the weights, which belong to the model and not to any shape.
+        is_pinned = is_pinned or not (self._variants or self._parameters)
+        self._variants[variant] = None
+        if not is_pinned:
+            size = max(self._context.constants.total_bytes() - before, 0) + _bytes_of(schedule, algebra)
+            self._context.budget.charge(size, partial(self._variants.pop, variant, None))
+        return variant
+
+    def _graph_for(self, pattern: Pattern) -> Graph:
+        """The optimiser knows no symbols, so it looks for its formulas while the open extents are unknown."""
+        shapes = tuple(shape and tuple(n if is_fixed(n) else None for n in shape) for shape in pattern)
+        if self.graph.is_optimized or all(map(is_known, shapes)):
+            return self.graph
+        if self._opened[0] != shapes:  # Readings name its operations, so a second trace needs the same ones.
+            self._opened = shapes, self.graph
+            with suppress(BadDataError):
+                self._opened = shapes, recognized(with_shapes(self.graph, shapes))
+        return self._opened[1]
 
     def _subprogram(self, graph: Graph) -> "Program":
-        with self._context.lock:
-            if graph not in self._subprograms:
-                self._subprograms[graph] = Program(graph, self._context)
-            return self._subprograms[graph]
-
-    def _key(self, inputs: Inputs) -> Hashable:
-        key: list[object] = [None if array is None else array.shape for array in inputs]
-        if self._parameters:
-            key += [array.tobytes() for at in self._parameters if (array := inputs[at]) is not None]
-        return tuple(key)
-
-    def schedule(self, inputs: Inputs) -> Schedule:
-        key = self._key(inputs)
-        with self._context.lock:
-            if key not in self._schedules:
-                shapes: list[Shape] = [None if array is None else array.shape for array in inputs]
-                values = {
-                    index: None if array is None else array.copy()
-                    for at, (index, array) in enumerate(zip(self.graph.inputs, inputs, strict=True))
-                    if array is None or at in self._parameters
-                }
-                schedule = _scheduled(prepared(self.graph, shapes, values).pruned(), self._context)
-                self._keep(key, schedule)
-            return self._schedules[key]
-
-    def _keep(self, key: Hashable, schedule: Schedule) -> None:
-        while self._schedules and self._bytes + schedule.own_bytes > _MAX_BYTES:
-            self._bytes -= self._schedules.pop(next(iter(self._schedules))).own_bytes
-        self._schedules[key] = schedule
-        self._bytes += schedule.own_bytes
+        if graph not in self._subprograms:
+            self._subprograms.setdefault(graph, Program(graph, self._context))
+        return self._subprograms[graph]
 
 
-def _scheduled(graph: Graph, context: Context) -> Schedule:
-    sites = [site_of(graph, operation) for operation in graph.operations]
-    known = list(itertools.takewhile(lambda site: is_concrete(site.call), sites))
-    native = list(map(is_native, known))
-    if (
-        len(known) == len(sites)
-        and all(native)
-        and all(type_.is_static for type_ in graph.types(graph.inputs))
-    ):
-        return Schedule(graph, (), lower(graph, context))
-    last_read = {index: at for at, operation in enumerate(graph.operations) for index in operation.reads}
-    last_read |= dict.fromkeys(graph.outputs, len(sites))
+def _contents(inputs: Inputs, positions: Sequence[int]) -> tuple[object, ...]:
+    return tuple(
+        [(at, array.shape, array.tobytes()) for at in positions if (array := inputs[at]) is not None]
+    )
 
-    def part(start: int, stop: int, make: Callable[[Graph], CommandBuffer | Program]) -> _Part:
-        operations = graph.operations[start:stop]
-        written = dict.fromkeys(index for operation in operations for index in operation.outputs)
-        read = dict.fromkeys(index for operation in operations for index in operation.reads)
-        inputs = tuple(index for index in read if index not in written and graph.tensors[index].value is None)
-        outputs = tuple(index for index in written if last_read.get(index, 0) >= stop)
-        return _Part(make(graph.extract(operations, inputs, outputs)), inputs, outputs)
 
-    stages: list[_Part | Operation] = []
-    for has_kernels, group in itertools.groupby(range(len(known)), native.__getitem__):
-        first, *_ = members = list(group)
-        if has_kernels:
-            stages.append(part(first, members[-1] + 1, lambda piece: lower(piece, context)))
-        else:
-            stages += graph.operations[first : members[-1] + 1]
-    if len(known) < len(sites):
-        stages.append(part(len(known), len(sites), lambda piece: Program(piece, context)))
-    return Schedule(graph, tuple(stages))
+def _bytes_of(schedule: Schedule, algebra: Algebra) -> int:
+    objects = _BYTES_PER_TENSOR * len(schedule.graph.tensors) + _BYTES_PER_ATOM * len(algebra.atoms)
+    return _BYTES_PER_BINDING + objects + sum(template.own_bytes for template in schedule.templates)
+
+
+def _never() -> None:
+    """Nothing interrupts the warm-up."""
+
+
+def _pausing(checkpoint: Callable[[], None]) -> Callable[[], None]:
+    """Lowering holds the GIL, for which a more urgent run would otherwise wait 5 ms at each of its hops."""
+    last = time.monotonic()
+
+    def pause() -> None:
+        nonlocal last
+        if time.monotonic() - last > _TURN_SECONDS:
+            checkpoint()
+            time.sleep(0)
+            last = time.monotonic()
+
+    return pause

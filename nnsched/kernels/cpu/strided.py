@@ -1,15 +1,16 @@
 """Calls that walk tensors by their strides: copies, fills and elementwise formulas."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from nnsched.graph.sizes import all_same, divide_up, equal, hint_of, is_fixed, same
 from nnsched.graph.types import Extents, TensorType
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.native.elementwise import Elementwise, Operand, elementwise
 from nnsched.kernels.cpu.native.moving import Axis, Copy, copy
 from nnsched.kernels.cpu.native.numbers import Storage
+from nnsched.kernels.cpu.tasks import Step
 from nnsched.kernels.lowering.coding import UNBOUNDED, Coding, coding_of, dense_strides
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.kernel import Call
@@ -32,12 +33,11 @@ def storage_of(type_: TensorType) -> Storage:
 
 
 def view_of(address: Address, type_: TensorType, rank: int | None = None) -> View:
-    """A whole tensor, broadcast to `rank` axes."""
+    """A whole tensor. With a `rank`, it stretches along any axis that turns out to have one element."""
     shape = (1,) * ((rank or 0) - len(type_.extents)) + type_.extents
-    strides = [
-        0 if n == 1 else step
-        for n, step in zip(shape, dense_strides(shape, type_.dtype.itemsize), strict=True)
-    ]
+    strides = dense_strides(shape, type_.dtype.itemsize)
+    if rank is not None:
+        strides = tuple(step * (1 - equal(n, 1)) for n, step in zip(shape, strides, strict=True))
     return View(address, strides, storage_of(type_), coding_of(type_))
 
 
@@ -52,32 +52,37 @@ class Walk(NamedTuple):
     axes: list[_Axis]
     addresses: Sequence[Address]
     call: Callable[[Sequence[_Axis], Sequence[Address]], Call]
-    cycles: float
+    cycles: int
 
-    def calls(self) -> list[Call]:
+    def calls(self, assembler: Assembler) -> list[Step]:
         """The kernel takes the longest axes; there is a call for each point of any others."""
-        if not all(axis.extent for axis in self.axes):
+        if any(same(axis.extent, 0) for axis in self.axes):
             return []
         *outer, innermost = self.axes
-        looped = sorted(range(len(outer)), key=lambda at: outer[at].extent)[:-_KERNEL_AXES]
-        taken = [axis for at, axis in enumerate(outer) if at not in looped]
-        taken[:0] = [_Axis(1, (0,) * len(self.addresses))] * (_KERNEL_AXES - len(taken))
-        calls = []
-        for point in itertools.product(*(range(outer[at].extent) for at in looped)):
-            addresses = self.addresses
-            for at, index in zip(looped, point, strict=True):
-                addresses = _advanced(addresses, outer[at], index)
-            calls.append(self.call([*taken, innermost], addresses))
-        return calls
+        if len(outer) <= _KERNEL_AXES:
+            unused = [_Axis(1, (0,) * len(self.addresses))] * (_KERNEL_AXES - len(outer))
+            return [self.call([*unused, *self.axes], self.addresses)]
+        shortest = outer.pop(min(range(len(outer)), key=lambda at: hint_of(outer[at].extent)))
+
+        def point(index: int) -> list[Step]:
+            addresses = _advanced(self.addresses, shortest, index)
+            return self._replace(axes=[*outer, innermost], addresses=addresses).calls(assembler)
+
+        return assembler.each(shortest.extent, point)
 
     def emit(self, assembler: Assembler) -> None:
-        first, *rest = self.axes
+        """Tasks share the first axis. An open one, such as a batch, may well be 1, so then the longest."""
+        *outer, _ = (hint_of(axis.extent) for axis in self.axes)
+        at = 0 if is_fixed(self.axes[0].extent) or not outer else outer.index(max(outer))
+        shared = self.axes[at]
 
-        def part(start: int, stop: int) -> list[Call]:
-            axes = [first._replace(extent=stop - start), *rest]
-            return self._replace(axes=axes, addresses=_advanced(self.addresses, first, start)).calls()
+        def part(start: int, stop: int) -> list[Step]:
+            axes = [*self.axes[:at], shared._replace(extent=stop - start), *self.axes[at + 1 :]]
+            return self._replace(axes=axes, addresses=_advanced(self.addresses, shared, start)).calls(
+                assembler
+            )
 
-        assembler.share(first.extent, self.cycles, part, step=1 if rest else 64)
+        assembler.share(shared.extent, self.cycles, part, step=1 if outer else 64)
 
 
 def _advanced(addresses: Sequence[Address], axis: _Axis, index: int) -> list[Address]:
@@ -88,18 +93,18 @@ def _collapsed(shape: Extents, views: Sequence[View], may_repeat: bool) -> list[
     """As few axes as will do. Along the last, elements are neighbours, or in a source all the same one."""
     axes: list[_Axis] = []
     for extent, strides in zip(shape, zip(*(view.strides for view in views), strict=True), strict=True):
-        if extent != 1:
-            joins = bool(axes) and axes[-1].strides == tuple(extent * stride for stride in strides)
+        if not same(extent, 1):
+            joins = bool(axes) and all_same(axes[-1].strides, (extent * stride for stride in strides))
             axes.append(_Axis(extent * axes.pop().extent if joins else extent, strides))
     sizes = tuple(view.storage.size for view in views)
     steps = zip(axes[-1].strides, sizes, strict=True) if axes else ()
-    if not axes or not all(stride == size or (may_repeat and stride == 0) for stride, size in steps):
+    if not axes or not all(same(stride, size) or (may_repeat and same(stride, 0)) for stride, size in steps):
         axes.append(_Axis(1, sizes))
     return axes
 
 
 def _vectors(axes: Sequence[_Axis], per_vector: int) -> int:
-    return math.prod(axis.extent for axis in axes[:-1]) * math.ceil(axes[-1].extent / per_vector)
+    return math.prod(axis.extent for axis in axes[:-1]) * divide_up(axes[-1].extent, per_vector)
 
 
 def copying(shape: Extents, to: View, source: View) -> Walk:
@@ -110,7 +115,7 @@ def copying(shape: Extents, to: View, source: View) -> Walk:
         record = Copy(
             addresses[0], addresses[1], run, *(Axis(axis.extent, *axis.strides) for axis in axes[:-1])
         )
-        return copy(record, run if run in (1, 2, 4, 8) else None)
+        return copy(record, run if is_fixed(run) and run in (1, 2, 4, 8) else None)
 
     axes = _collapsed(shape, (to, source), may_repeat=False)
     return Walk(
@@ -154,5 +159,5 @@ def filling(assembler: Assembler, shape: Extents, to: View, value: float) -> Wal
 
 
 def copy_bytes(assembler: Assembler, to: Address, source: Address, size: int) -> None:
-    if to != source:
+    if not same(to, source):
         copying((size,), *(View(address, (1,), Storage("uint8")) for address in (to, source))).emit(assembler)

@@ -3,6 +3,9 @@
 import math
 
 from nnsched.graph.graph import Graph
+from nnsched.graph.sizes import (
+    same,
+)
 from nnsched.ops.calls import call_of
 from nnsched.ops.families.joining import needs_requantization
 from nnsched.ops.registry import kinds_with
@@ -27,7 +30,7 @@ def homes_of(graph: Graph, fixed: set[int]) -> dict[int, tuple[int, int]]:
         home, offset = homes.get(result, (result, 0))
         if operation.kind in JOINS:
             call = call_of(graph, operation)
-            if math.prod(call.output.extents[: joined_axis(call)]) != 1:
+            if not same(math.prod(call.output.extents[: joined_axis(call)]), 1):
                 continue
             if any(needs_requantization(call, at) for at in range(len(call.inputs))):
                 continue

@@ -28,6 +28,9 @@ class Constants:
     def has(self, key: Hashable, sources: tuple[Array | None, ...]) -> bool:
         return (key, *map(id, sources)) in self._known
 
+    def total_bytes(self) -> int:
+        return sum(constant.data.nbytes for constant in list(self._known.values()))
+
     def get(self, key: Hashable, sources: tuple[Array | None, ...], make: Callable[[], Array]) -> Constant:
         """`key` and `sources` must decide what `make` gives."""
         key = key, *map(id, sources)

@@ -4,6 +4,12 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
+from nnsched.graph.sizes import (
+    agree,
+    all_same,
+    is_fixed,
+    same,
+)
 from nnsched.kernels.lowering.coding import UNBOUNDED
 from nnsched.kernels.lowering.elementwise import CLAMPS, KINDS, formula_of
 from nnsched.kernels.lowering.layer import Layer, is_layer, layer_of
@@ -30,10 +36,11 @@ def with_epilogues(sites: list[Site], uses: Mapping[int, int]) -> list[Item]:
     def with_narrow_residual(layer: Layer, residual: int) -> Layer:
         """A residual counts as zero beyond its channels, so a PAD that only adds channels can go."""
         pad = private(residual)
-        if not isinstance(pad, Site) or pad.operation.kind != "PAD" or not pad.call.input().size:
+        if not isinstance(pad, Site) or pad.operation.kind != "PAD" or same(pad.call.input().size, 0):
             return layer
-        *others, _ = (amount for pair in paddings(pad.call) for amount in pair)
-        if any(others) or pad.call.output.shape != layer.shape.output_shape:
+        *others, last = (amount for pair in paddings(pad.call) for amount in pair)
+        only_channels = is_fixed(last) and all(same(amount, 0) for amount in others)
+        if not only_channels or not all_same(pad.call.output.extents, layer.shape.output_shape):
             return layer
         del pending[residual]
         return replace(
@@ -100,7 +107,7 @@ def with_epilogues(sites: list[Site], uses: Mapping[int, int]) -> list[Item]:
 
 def _followed_by(layer: Layer, site: Site) -> Layer | None:
     kind, result = site.operation.kind, site.call.output
-    if result.size != layer.target_type.size or result.kind.is_quantized != layer.is_quantized:
+    if not agree(result.size, layer.target_type.size) or result.kind.is_quantized != layer.is_quantized:
         return None
     onward = replace(
         layer, target=site.result, target_type=result, operations=(*layer.operations, site.operation)
@@ -121,7 +128,7 @@ def _followed_by(layer: Layer, site: Site) -> Layer | None:
             weights, biases=(*weights.biases, value.reshape(-1)), origins=(*weights.origins, value)
         )
         return replace(onward, weights=weights, bounds=bounds)
-    if type_.size == result.size:
+    if agree(type_.size, result.size):
         return replace(onward, residual=site.source(other), residual_type=type_, last_bounds=bounds)
     return None
 
@@ -134,7 +141,11 @@ def _strung(pending: Mapping[int, Site | Layer], uses: Mapping[int, int]) -> lis
             continue
         earlier = items.get(item.source)
         shape = item.shape.batch, item.shape.down.source, item.shape.across.source, item.inputs
-        if isinstance(earlier, list) and uses[item.source] == 1 and earlier[-1].shape.output_shape == shape:
+        if (
+            isinstance(earlier, list)
+            and uses[item.source] == 1
+            and all(map(agree, earlier[-1].shape.output_shape, shape))
+        ):
             del items[item.source]
             earlier.append(item)
             items[result] = earlier

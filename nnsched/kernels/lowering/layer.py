@@ -1,6 +1,7 @@
 """A layer: weights that slide over an image, with whatever was fused after them."""
 
 import math
+import operator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -8,6 +9,12 @@ import numpy as np
 
 from nnsched.graph.graph import Operation
 from nnsched.graph.quantization import scales
+from nnsched.graph.sizes import (
+    all_same,
+    hint_of,
+    is_fixed,
+    same,
+)
 from nnsched.graph.types import Array, TensorType
 from nnsched.kernels.lowering.coding import UNBOUNDED
 from nnsched.kernels.lowering.sites import Site, is_real
@@ -97,12 +104,36 @@ class Layer:
 
     @property
     def is_pointwise(self) -> bool:
-        return all(sweep == _line(sweep.source) for sweep in (self.shape.down, self.shape.across))
+        return _is_line(self.shape.down) and _is_line(self.shape.across)
 
     def flattened(self) -> "Layer":
         """A pointwise layer with all its pixels in one column, where they can be cut anywhere."""
         pixels = math.prod(self.shape.output_shape[:3])
         return replace(self, shape=replace(self.shape, batch=1, down=_line(pixels), across=_line(1)))
+
+    def turned(self) -> "Layer":
+        """With rows for columns, if it has one row of pixels. They lie in memory in the same way."""
+        shape = self.shape
+        if not (_is_line(shape.down) and same(shape.down.source, 1)):
+            return self
+        weights = replace(self.weights, filter=self.weights.filter.swapaxes(1, 2))
+        return replace(self, shape=replace(shape, down=shape.across, across=shape.down), weights=weights)
+
+    @property
+    def has_fixed_shape(self) -> bool:
+        return is_fixed(self.shape.batch, *_fields(self.shape.down), *_fields(self.shape.across))
+
+    def example(self) -> "Layer":
+        """With the hint in place of each open size."""
+        if self.has_fixed_shape:
+            return self
+        down, across = (Sweep(*map(hint_of, _fields(each))) for each in (self.shape.down, self.shape.across))
+        source, result = (
+            each.with_shape(tuple(map(hint_of, each.extents)))
+            for each in (self.source_type, self.target_type)
+        )
+        shape = replace(self.shape, batch=hint_of(self.shape.batch), down=down, across=across)
+        return replace(self, shape=shape, source_type=source, target_type=result)
 
     def multipliers(self) -> Array:
         """For each channel, from a sum of products of stored values to the sum type's steps."""
@@ -130,6 +161,13 @@ def _line(extent: int) -> Sweep:
     return Sweep(extent, extent, taps=1, stride=1, dilation=1, before=0)
 
 
+def _is_line(sweep: Sweep) -> bool:
+    return all_same(_fields(sweep), _fields(_line(sweep.source)))
+
+
+_fields = operator.attrgetter(*Sweep.__slots__)
+
+
 def reach(sweep: Sweep, outputs: int) -> int:
     """How many inputs, padding included, so many outputs in a row depend on."""
     return (outputs - 1) * sweep.stride + (sweep.taps - 1) * sweep.dilation + 1
@@ -152,9 +190,8 @@ def is_layer(site: Site) -> bool:
 
 def _pads_modestly(sweep: Sweep) -> bool:
     """Padding takes real memory here."""
-    return (
-        max(reach(sweep, sweep.target), sweep.before + sweep.source, sweep.stride) <= 4 * sweep.source + 128
-    )
+    needs = reach(sweep, sweep.target), sweep.before + sweep.source, sweep.stride
+    return all(need <= 4 * sweep.source + 128 for need in needs)
 
 
 def layer_of(site: Site) -> Layer:

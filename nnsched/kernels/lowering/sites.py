@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnsched.graph.graph import Graph, Operation
+from nnsched.graph.sizes import (
+    agree,
+)
 from nnsched.graph.types import Array, Kind, TensorType
 from nnsched.kernels.simd import target
 from nnsched.ops.calls import call_of, is_concrete
@@ -46,10 +49,13 @@ def site_of(graph: Graph, operation: Operation) -> Site:
 
 
 def is_workable(call: Call) -> bool:
-    """Whether all is known of the call, and none of its tensors is empty or of float64."""
+    """Whether all is known of the call, and none of its tensors is empty or of float64.
+
+    A yes leaves no guard, so a back end that takes open sizes must allow for their being zero after all.
+    """
     types = filter(None, (*call.inputs, *call.outputs))
     return is_concrete(call) and all(
-        type_.is_static and type_.size and type_.kind is not Kind.FLOAT64 for type_ in types
+        type_.is_static and not agree(type_.size, 0) and type_.kind is not Kind.FLOAT64 for type_ in types
     )
 
 

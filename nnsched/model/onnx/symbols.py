@@ -1,6 +1,7 @@
 """The extents that a file leaves open, and the shapes that a model is readied for."""
 
-from collections.abc import Collection, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -8,14 +9,15 @@ from onnx import TypeProto
 
 from nnsched.core.errors import BadDataError
 from nnsched.graph.graph import Graph
-from nnsched.graph.types import Shape
 from nnsched.ops.inference import with_shapes
 
 Symbols = Sequence[Sequence[str]]
 """For each input, the name of each axis."""
 
-_LARGE, _LARGE_SIDE = 32, 256
-"""The second is for a symbol on axis 2 or later, such as an image's height, which strides shrink."""
+_TRIAL_SIZES = (2, 1), (48, 8), (320, 32)
+"""By axis: the size of the first symbol on it, and the step to that of the next. Axis 0 tends to be a batch,
+and from axis 2 on there are an image's sides, which strides shrink."""
+_SHORT_SIDES = 48, 32, 64, 224
 _MAX_VARIED = 4
 
 
@@ -25,20 +27,51 @@ def symbols_of(type_: TypeProto) -> list[str]:
 
 
 def with_trial_shapes(graph: Graph, symbols: Symbols) -> Graph:
-    """With likely shapes. As in a .tflite file, 1 is stored for an open extent, if the model takes that."""
+    """With likely shapes. As in a .tflite file, 1 is stored for an open extent, if the model takes that.
+
+    The first likely shape is the most general that the model takes. Its sizes differ where they may, since
+    a device that gets ready for it cannot tell whether two that are equal always will be.
+    """
     shapes = [type_.shape for type_ in graph.types(graph.inputs)]
     axes = [list(zip(shape or (), names, strict=True)) for shape, names in zip(shapes, symbols, strict=True)]
-    open_ = list(dict.fromkeys(name for each in axes for extent, name in each if extent is None))
-    sides = {name for each in axes for _, name in each[2:]}
+    places: dict[str, int] = {}
+    for each in axes:
+        places |= {
+            name: max(min(at, 2), places.get(name, 0)) for at, (n, name) in enumerate(each) if n is None
+        }
+    if not places:
+        return graph
 
-    def filled(large: Collection[str]) -> Iterator[Shape]:
-        sizes = {name: _LARGE_SIDE if name in sides else _LARGE for name in large}
-        for shape, each in zip(shapes, axes, strict=True):
-            yield shape and tuple(sizes.get(name, 1) if extent is None else extent for extent, name in each)
-
-    choices = [open_, *([name] for name in open_[:_MAX_VARIED]), []] if open_ else []
-    accepted = {}
-    for trial in dict.fromkeys(tuple(filled(large)) for large in choices):
+    def shaped(sizes: Mapping[str, int]) -> Graph | None:
+        trial = [
+            shape and tuple(_size_of(name, sizes) if extent is None else extent for extent, name in each)
+            for shape, each in zip(shapes, axes, strict=True)
+        ]
         with suppress(BadDataError):
-            accepted[trial] = with_shapes(graph, trial)
-    return replace(accepted.get(tuple(filled(())), graph), likely_shapes=tuple(accepted))
+            return with_shapes(graph, trial)
+        return None
+
+    general, least = next(filter(None, map(shaped, _trials(places))), None), shaped({})
+    likely = (tuple(type_.shape for type_ in each.types(graph.inputs)) for each in (general, least) if each)
+    return replace(least or graph, likely_shapes=tuple(dict.fromkeys(likely)))
+
+
+def _size_of(name: str, sizes: Mapping[str, int]) -> int:
+    """Exporters name a mask's length by the sum that it is. What is not given is 1."""
+    terms = [term.strip() for term in name.split("+")]
+    if all(term in sizes or term.isdecimal() for term in terms) and len(terms) > 1:
+        return sum(sizes.get(term) or int(term[:6]) for term in terms)
+    return sizes.get(name, 1)
+
+
+def _trials(places: Mapping[str, int]) -> Iterator[Mapping[str, int]]:
+    """Sizes for the symbols, from the most general to the least. `places` has the last axis of each."""
+    counters = [itertools.count(*each) for each in _TRIAL_SIZES]
+    distinct = {name: next(counters[axis]) for name, axis in places.items()}
+    by_axis = {name: _TRIAL_SIZES[axis][0] for name, axis in places.items()}
+    sides = [name for name, axis in places.items() if axis == 2]
+    choices = [distinct, by_axis, dict.fromkeys(places, _TRIAL_SIZES[1][0])]
+    choices += [{name: n for name, n in each.items() if places[name]} for each in (distinct, by_axis)]
+    choices += [{**distinct, sides[0]: n} for n in _SHORT_SIDES if sides]
+    choices += [{name: distinct[name]} for name in list(places)[:_MAX_VARIED]]
+    return map(dict, dict.fromkeys(tuple(each.items()) for each in choices))

@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nnsched.graph.graph import Graph, Operation, Tensor
+from nnsched.graph.sizes import (
+    is_fixed,
+)
 from nnsched.ops.calls import call_of, is_concrete
 from nnsched.ops.families.convolution import geometry
 from nnsched.ops.numeric import Activation
@@ -75,6 +78,8 @@ def _margins(graph: Graph, layer: Operation, pad: Operation, order: Sequence[int
     if layer.parameters or call["nchw"] or len(order) != 4 or len(pad.attrs["paddings"]) != 4:
         return None
     batch, down, across, channels = (pad.attrs["paddings"][axis] for axis in order)
+    if not is_fixed(*batch, *down, *across, *channels):
+        return None
     if any((*batch, *channels)) or max(*down, *across) > _WIDEST_MARGIN:
         return None
     if 0 in (source.shape or ()) or source.quantization != padded.quantization:

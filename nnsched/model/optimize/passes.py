@@ -61,7 +61,7 @@ def optimized(graph: Graph, allowance: Allowance) -> Graph:
 
 
 def recognized(graph: Graph) -> Graph:
-    """Makes single operations of formulas that were spelt out in float32. It takes the shapes as fixed."""
+    """Makes single operations of formulas that were spelt out in float32. It takes known extents as fixed."""
     kinds = {operation.kind for operation in graph.operations}
     if graph.is_optimized or not any(clue <= kinds for clue in _CLUES):
         return graph
@@ -70,7 +70,7 @@ def recognized(graph: Graph) -> Graph:
         types = graph.types((*operation.reads, *operation.outputs))
         return (*_FORMULAS, _into_normalization) if all(each.kind is Kind.FLOAT32 for each in types) else ()
 
-    if any(operation.subgraphs or operation.parameters for operation in graph.operations):
+    if any(operation.subgraphs for operation in graph.operations):
         return graph
     result = rewritten(graph.pruned(), in_float32, Allowance(SPARE_CONSTANT_BYTES))
     return result if len(result.operations) < len(graph.operations) else graph

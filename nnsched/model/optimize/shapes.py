@@ -135,7 +135,7 @@ def _strided_slice(node: Node) -> Dims | None:
     begins, ends, strides = (listed(node[name] or (1,) * rank) for name in ("begin", "end", "strides"))
     if any(node[name] for name in ("shrink_axis_mask", "ellipsis_mask", "new_axis_mask", "offset")):
         return None
-    if not (begins and ends and strides):
+    if not (begins and ends and strides and len(begins) == len(ends) == len(strides) == rank):
         return _fresh(rank)
     dims = []
     for axis, (dim, begin, end, stride) in enumerate(

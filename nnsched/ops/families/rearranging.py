@@ -15,7 +15,7 @@ from nnsched.ops.numeric import normalized_axis
 from nnsched.ops.signature import Attr, Call, Form, Param, Signature, Trait, resizes_axis
 
 
-def _permutation(call: Call) -> Extents:
+def permutation(call: Call) -> Extents:
     rank = len(call.shape())
     if call["perm"] is None:
         return tuple(reversed(range(rank)))
@@ -24,14 +24,14 @@ def _permutation(call: Call) -> Extents:
     return axes
 
 
-def _reversed_axes(call: Call) -> Extents:
+def reversed_axes(call: Call) -> Extents:
     axes = tuple(normalized_axis(axis, len(call.shape())) for axis in vector(call, "axes"))
     require(len(set(axes)) == len(axes), f"axes names an axis twice: {list(axes)}")
     return axes
 
 
 def _reverse_shapes(call: Call) -> list[Extents]:
-    _reversed_axes(call)
+    reversed_axes(call)
     return [call.shape()]
 
 
@@ -107,8 +107,8 @@ SIGNATURES = (
         types=moved_types(since(L2)),
         forms=[Form("input perm", L2)],
         keeps_quantization=True,
-        shapes=lambda call: [tuple(call.shape()[axis] for axis in _permutation(call))],
-        reference=lambda call, data: data.transpose(_permutation(call)),
+        shapes=lambda call: [tuple(call.shape()[axis] for axis in permutation(call))],
+        reference=lambda call, data: data.transpose(permutation(call)),
     ),
     Signature(
         name="REVERSE",
@@ -121,7 +121,7 @@ SIGNATURES = (
         keeps_quantization=True,
         level=_reverse_level,
         shapes=_reverse_shapes,
-        reference=lambda call, data: np.flip(data, _reversed_axes(call)) if data.ndim else data,
+        reference=lambda call, data: np.flip(data, reversed_axes(call)) if data.ndim else data,
     ),
     Signature(
         name="REVERSE_SEQUENCE",

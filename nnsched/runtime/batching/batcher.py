@@ -69,13 +69,15 @@ class Batcher:
     """Queues the runs of one net, and merges those that have to wait.
 
     Each priority may have one more batch on the devices than the plan has steps, which keeps them all
-    busy. A batch's shape is warm once the devices have run it, and the usual sizes are warmed in advance.
+    busy. If a device needs fixed shapes, a batch's shape is warm once it has been run, and the usual sizes
+    are warmed in advance.
     """
 
     def __init__(self, launcher: Launcher, limit: int) -> None:
         self._launcher, self._limit = launcher, limit
+        self._takes_any_shape = not any(step.device.needs_fixed_shapes for step in launcher.plan.steps)
         self.sizes = sorted({limit, *(1 << power for power in range(limit.bit_length()))})
-        """A device specialises a step for each size that it meets, so batches keep to a few."""
+        """Batches keep to these few, where a device specialises a step for each size that it meets."""
         self._lock = threading.Lock()
         self._lanes = {priority: _Lane(priority, len(launcher.plan.steps) + 1) for priority in Priority}
         self._warm: dict[tuple[int, RowShapes], None] = {}
@@ -102,7 +104,8 @@ class Batcher:
 
         graph = self._launcher.plan.main.graph
         check_by_trial(graph, row := sample_row(graph, shapes, 0), sample_row(graph, shapes, 1), compute)
-        for size in reversed(self.sizes):  # A device that cannot keep them all then keeps the lone run's.
+        # A device that cannot keep them all then keeps the lone run's.
+        for size in () if self._takes_any_shape else reversed(self.sizes):
             compute([row] * size)
             self.mark_warm(size, shapes)
 
@@ -110,6 +113,9 @@ class Batcher:
         self._warm[rows, shapes] = None
         if len(self._warm) > _WARM_SHAPES:
             del self._warm[next(iter(self._warm))]
+
+    def _is_warm(self, rows: int, shapes: RowShapes) -> bool:
+        return self._takes_any_shape or (rows, shapes) in self._warm
 
     def offer(self, frame: Frame) -> None:
         """Takes a frame in place of `Executor.walk`, and launches it now or in a later batch."""
@@ -154,7 +160,7 @@ class Batcher:
             deadlines = [each for item in items if (each := item.frame.run.deadline) is not None]
             last = max(deadlines) if len(deadlines) == len(items) else None
             batch.run = merging.new_run(self._launcher, lane.priority, last)
-        if batch.run and (batch.rows, first.shapes) not in self._warm:
+        if batch.run and not self._is_warm(batch.rows, first.shapes):
             self._cold = batch
         else:
             lane.room -= 1
@@ -169,7 +175,7 @@ class Batcher:
             if (rows := rows + item.rows) > self._limit:
                 break
             items.append(item)
-            if rows in usual or (rows, first.shapes) in self._warm:
+            if rows in usual or self._is_warm(rows, first.shapes):
                 best = len(items)
         return items[: best or (None if may_be_new else 1)]
 

@@ -21,7 +21,9 @@ class Admission(Generic[R]):
     so that none can keep another out.
     """
 
-    def __init__(self, name: str, limit: int, counters: Counters) -> None:
+    def __init__(self, name: str, limit: int, counters: Counters, loop_timeout: float) -> None:
+        self.loop_timeout = loop_timeout
+        """For the runs that give none."""
         self.name, self.counters, self._limit = name, counters, limit
         self._members: dict[R, None] = {}
         self._refusal: str | None = None

@@ -12,7 +12,7 @@ from nnsched.devices.interface import PreparedStep, Slot
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Array
 from nnsched.ops.families.control import loop_timed_out
-from nnsched.ops.inference import specialised, with_shapes
+from nnsched.ops.shape_rules import ShapeRules
 from nnsched.plan.layout import Layout, lay_out
 from nnsched.plan.partition import ControlFlow, Partition, Step
 from nnsched.plan.plan import Plan
@@ -59,7 +59,8 @@ class Executor:
 
     def _index(self, partition: Partition, fallback: FallbackDevices) -> None:
         self.residencies[partition] = Residency(partition, fallback)
-        self._layouts[partition] = lru_cache(_LAYOUTS)(partial(_layout, partition))
+        rules = ShapeRules(partition.graph, partition.boundaries)
+        self._layouts[partition] = lru_cache(_LAYOUTS)(partial(_layout, partition, rules))
         only = partition.only_step
         self._only_steps[partition] = self._runners[only.index] if only else None
         for stage in partition.stages:
@@ -160,7 +161,7 @@ class _Loop:
         self._condition, self._body = stage.bodies
 
     def begin(self) -> None:
-        self._end = time.monotonic() + self._run.config.loop_timeout
+        self._end = time.monotonic() + self._run.loop_timeout
         self._call(self._condition, self._decide)
 
     def _call(self, body: Partition, proceed: Callable[[list[Slot]], None]) -> None:
@@ -174,7 +175,7 @@ class _Loop:
     def _decide(self, results: list[Slot]) -> None:
         with concerning(self._stage.operation.origin):
             if time.monotonic() > self._end:
-                raise loop_timed_out(self._run.config.loop_timeout)
+                raise loop_timed_out(self._run.loop_timeout)
             if _is_true(results[0]):
                 self._call(self._body, self._advance)
                 return
@@ -189,12 +190,14 @@ class _Loop:
         self._call(self._condition, self._decide)
 
 
-def _layout(partition: Partition, shapes: Shapes) -> Layout:
+def _layout(partition: Partition, rules: ShapeRules, shapes: Shapes) -> Layout:
     graph = partition.graph
-    omitted = {index: None for index, shape in zip(graph.inputs, shapes, strict=True) if shape is None}
-    for index in omitted.keys() & graph.outputs:
+    omitted = {index for index, shape in zip(graph.inputs, shapes, strict=True) if shape is None}
+    for index in omitted.intersection(graph.outputs):
         raise BadDataError(f"{graph.describe(index)} is an output, so it cannot be omitted")
-    return lay_out(partition, specialised(graph, shapes, omitted) if omitted else with_shapes(graph, shapes))
+    if omitted or shapes != tuple(type_.shape for type_ in graph.types(graph.inputs)):
+        return lay_out(partition, rules.types(shapes))
+    return lay_out(partition)
 
 
 def _outside_the_pool(graph: Graph, layout: Layout, index: int) -> Slot:

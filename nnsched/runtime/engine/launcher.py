@@ -48,7 +48,9 @@ class Launcher:
     def __init__(self, model: Model, executor: Executor, services: Services, *, explicit: bool) -> None:
         self.name, self.plan, self.executor, self.services = model.name, executor.plan, executor, services
         self.ports = Ports(model, self.plan, explicit, executor.layout)
-        self.admission = Admission[Run](self.name, services.queue_limit, Counters(len(self.plan.fallbacks)))
+        self.admission = Admission[Run](
+            self.name, services.queue_limit, Counters(len(self.plan.fallbacks)), model.loop_timeout
+        )
         self.batcher: Callable[[Frame], None] | None = None
         """If runs may be merged, this takes their frames in the executor's place."""
         main = self.plan.main

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from nnsched.core.errors import BadStateError, CancelledError, DeadlineError, Error, as_error
 from nnsched.core.fence import Fence, all_of
 from nnsched.core.interrupts import absorb, uninterrupted
-from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, Priority
+from nnsched.core.policy import Priority
 from nnsched.devices.interface import Request, Slot
 from nnsched.graph.types import Array
 from nnsched.plan.layout import Layout
@@ -54,7 +54,7 @@ class RunConfig:
     after: Sequence[Fence] = ()
     priority: Priority = Priority.MEDIUM
     deadline: float | None = None
-    loop_timeout: float = DEFAULT_LOOP_TIMEOUT
+    loop_timeout: float | None = None
     trace: Trace | None = None
     timing: bool = False
     fenced_timeout: float = math.inf
@@ -151,6 +151,11 @@ class Run:
     @property
     def name(self) -> str:
         return self._admission.name
+
+    @property
+    def loop_timeout(self) -> float:
+        given = self.config.loop_timeout
+        return self._admission.loop_timeout if given is None else given
 
     def admit(self, *, even_if_closed: bool = False) -> None:
         self.state, self.thread = ADMITTED, threading.get_ident()

@@ -150,7 +150,7 @@ class StepAttempt:
         if not handle.enter():  # The step died, and another thread has just prepared it again.
             self.launch()
             return
-        request = Request(inputs, outputs, stop, loop_timeout=run.config.loop_timeout)
+        request = Request(inputs, outputs, stop, loop_timeout=run.loop_timeout)
         self._handle, self._request, self._submitted = handle, request, monotonic()
         if handle.takes_fences:
             request.deadline = run.deadline

@@ -1,37 +1,83 @@
 """Writes out the tasks of a chain: for each band, the calls that pad, convert and compute it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
-from nnsched.kernels.cpu.assembler import Assembler, Series, Task, series
-from nnsched.kernels.cpu.layers.chains import Chain, Rows, reads_in_place, source_rows
+from nnsched.graph.sizes import (
+    choose,
+    divide_up,
+    equal,
+    is_fixed,
+    larger,
+    less,
+    same,
+    smaller,
+)
+from nnsched.kernels.cpu.assembler import Assembler
+from nnsched.kernels.cpu.layers.chains import Chain, Rows, open_cuts, reads_in_place, source_rows
 from nnsched.kernels.cpu.layers.engine import NO_IMAGE, Band, Engine, Image, dense_image, format_of
 from nnsched.kernels.cpu.native.numbers import Storage
 from nnsched.kernels.cpu.places import Places
 from nnsched.kernels.cpu.rules.rounding import extremes_of
 from nnsched.kernels.cpu.strided import View, filling, mapping
+from nnsched.kernels.cpu.tasks import Series, Span, Step, Task, series, when
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import size_of
-from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import SCRATCH, Address
 from nnsched.memory import pages
 from nnsched.memory.preference import round_up
 
 
 def emit_chain(places: Places, chain: Chain) -> None:
+    for layer in (engine.layer for engine in chain.engines):
+        if layer.rounding == "whole":
+            extremes_of(places, layer.source)  # This is a command of its own.
+    with places.assembler.only_if(less(0, chain.engines[-1].layer.target_type.size)):
+        (_emit_open if chain.example else _emit_fixed)(places, chain)
+
+
+def _emit_fixed(places: Places, chain: Chain) -> None:
     """Pictures differ only in their addresses, as do the whole bands of a chain without padding."""
     shape, tasks = chain.engines[-1].layer.shape, list[Task | Series]()
-    rows = range(shape.down.target)
-    bands = [rows[top : top + chain.band_rows] for top in rows[:: chain.band_rows]]
+    height, rows = shape.down.target, chain.band_rows
+    bands = [Span(top, min(top + rows, height)) for top in range(0, height, rows)]
+    parts = chain.slices if len(chain.slices) > 1 else [None]
 
-    def tasks_of(picture: int, some: Sequence[range]) -> list[Task]:
-        return [_task(places, chain, picture, band, part) for band in some for part in chain.slices]
+    def tasks_of(picture: int, some: Sequence[Span]) -> list[Task]:
+        return [_task(places, chain.engines, picture, band, part) for band in some for part in parts]
+
+    def grouped(count: int, make: Callable[[int], list[Task]]) -> Sequence[Task | Series]:
+        """A tensor of fixed shape may still lie at an open offset in another."""
+        layers = [engine.layer for engine in chain.engines]
+        tensors = [layers[0].source, layers[-1].target, *(each.residual for each in layers)]
+        homes = [places.windows.get(index, (index,))[0] for index in tensors if index is not None]
+        if is_fixed(*(places[index] for index in homes)):
+            return series(count, make)
+        return [task for at in range(count) for task in make(at)]
 
     if shape.batch == 1 and all(engine.layer.is_pointwise for engine in chain.engines):
-        whole = len(rows) // chain.band_rows
-        tasks += [*series(whole, lambda at: tasks_of(0, [bands[at]])), *tasks_of(0, bands[whole:])]
+        whole = height // rows
+        tasks += [*grouped(whole, lambda at: tasks_of(0, [bands[at]])), *tasks_of(0, bands[whole:])]
     else:
-        tasks += series(shape.batch, lambda picture: tasks_of(picture, bands))
+        tasks += grouped(shape.batch, lambda picture: tasks_of(picture, bands))
     places.assembler.command(tasks, chain.work)
+
+
+def _emit_open(places: Places, chain: Chain) -> None:
+    last, cuts = chain.engines[-1].layer, open_cuts(chain, places.assembler)
+    height = last.shape.down.target
+    bands = divide_up(height, cuts.band_rows)
+
+    def task(number: int) -> Task:
+        # The slices of a band follow one another, so that its source stays in cache.
+        whole, at = (number, 0) if same(cuts.slices, 1) else divmod(number, cuts.slices)
+        picture, band = (0, whole) if same(last.shape.batch, 1) else divmod(whole, bands)
+        top, first = band * cuts.band_rows, at * cuts.slice_channels
+        part = Span(first, choose(equal(at + 1, cuts.slices), last.outputs, first + cuts.slice_channels))
+        rows = Span(top, smaller(top + cuts.band_rows, height))
+        return _task(places, chain.engines, picture, rows, None if same(cuts.slices, 1) else part)
+
+    places.assembler.grid(last.shape.batch * bands * cuts.slices, cuts.work, task)
 
 
 def _tensor(places: Places, index: int, width: int, channels: int) -> Image:
@@ -44,19 +90,23 @@ def _tensor(places: Places, index: int, width: int, channels: int) -> Image:
     )
 
 
-def _task(places: Places, chain: Chain, picture: int, band: range, part: range) -> list[Call]:
-    engines, assembler = chain.engines, places.assembler
-    needs = source_rows(engines, band)
-    outputs = [part if len(chain.slices) > 1 else range(engine.layer.outputs) for engine in engines]
+def _task(
+    places: Places, engines: Sequence[Engine], picture: int, band: Span, part: Span | None
+) -> list[Step]:
+    """`part` is a slice of the output's channels, or None for them all."""
+    assembler, needs = places.assembler, source_rows(engines, band)
+    outputs = [part or Span(0, engine.layer.outputs) for engine in engines]
     inputs = [
-        own if engine.is_channelwise else range(engine.layer.inputs)
+        own if engine.is_channelwise else Span(0, engine.layer.inputs)
         for engine, own in zip(engines, outputs, strict=True)
     ]
     first, last = engines[0].layer, engines[-1].layer
     source = _tensor(places, first.source, first.shape.across.source, first.inputs)
     source = source.moved(picture * first.shape.down.source + needs[0].real.start, 0, inputs[0].start)
-    heights = [len(made) for made in (*(rows.real for rows in needs[1:]), band)]
-    spare_bytes = max(engine.spare_bytes(rows) for engine, rows in zip(engines, heights, strict=True))
+    made = [*(rows.real for rows in needs[1:]), band]
+    spare_bytes = reduce(
+        larger, (each.spare_bytes(rows.size) for each, rows in zip(engines, made, strict=True))
+    )
     sources, spare = _buffers(assembler, engines, needs, inputs, spare_bytes)
     insides = [
         image.moved(rows.real.start - rows.padded.start, engine.layer.shape.across.before)
@@ -67,36 +117,39 @@ def _task(places: Places, chain: Chain, picture: int, band: range, part: range) 
         *insides[1:],
         result.moved(picture * last.shape.down.target + band.start, 0, outputs[-1].start),
     ]
-    calls = []
+    calls: list[Step] = []
     if reads_in_place(engines[0]):
         sources[0] = source
     else:
-        calls += _imported(insides[0], source, len(needs[0].real), first.shape.across.source, len(inputs[0]))
-    for at, (engine, made) in enumerate(
-        zip(engines, [*(rows.real for rows in needs[1:]), band], strict=True)
-    ):
-        if not made:  # The next layer sees only padding.
-            continue
-        layer, residual = engine.layer, NO_IMAGE
+        extents = needs[0].real.size, first.shape.across.source, inputs[0].size
+        calls += _imported(assembler, insides[0], source, *extents)
+
+    def layer_calls(at: int) -> list[Step]:
+        engine, layer, residual = engines[at], engines[at].layer, NO_IMAGE
         if layer.residual is not None:
             residual = _tensor(places, layer.residual, layer.shape.across.target, layer.residual_channels)
-            residual = residual.moved(picture * layer.shape.down.target + made.start, 0, outputs[at].start)
-        if sources[at] is not source:
-            calls += _padding(assembler, engine, sources[at], needs[at], len(inputs[at]))
+            residual = residual.moved(
+                picture * layer.shape.down.target + made[at].start, 0, outputs[at].start
+            )
+        in_place = sources[at] is source
+        padding = [] if in_place else _padding(assembler, engine, sources[at], needs[at], inputs[at].size)
         extremes = extremes_of(places, layer.source) if layer.rounding == "whole" else None
-        own = Band(sources[at], targets[at], residual, len(made), outputs[at], spare, extremes)
-        calls += engine.calls(assembler, own)
+        own = Band(sources[at], targets[at], residual, made[at].size, outputs[at], spare, extremes)
+        return padding + engine.calls(assembler, own)
+
+    for at, rows in enumerate(made):  # A layer makes no rows if the next sees only padding.
+        calls += when(1 if rows is band else less(0, rows.size), partial(layer_calls, at))
     return calls
 
 
 def _buffers(
-    assembler: Assembler, engines: Sequence[Engine], needs: list[Rows], inputs: list[range], spare: int
+    assembler: Assembler, engines: Sequence[Engine], needs: list[Rows], inputs: list[Span], spare: int
 ) -> tuple[list[Image], Address]:
     """Each layer's source, in the two halves of the thread's scratch by turns, and the spare room after."""
-    extents = [(len(rows.padded), len(channels)) for rows, channels in zip(needs, inputs, strict=True)]
+    extents = [(rows.padded.size, channels.size) for rows, channels in zip(needs, inputs, strict=True)]
     sizes = [engine.source_image(SCRATCH, *each)[1] for engine, each in zip(engines, extents, strict=True)]
     sizes[0] *= not reads_in_place(engines[0])
-    half, other = (round_up(max(sizes[turn::2], default=0), pages.ALIGNMENT) for turn in (0, 1))
+    half, other = (round_up(reduce(larger, sizes[turn::2] or [0]), pages.ALIGNMENT) for turn in (0, 1))
     start = assembler.scratch(half + other + spare)
     images = [
         engine.source_image(start + at % 2 * half, *extents[at])[0] for at, engine in enumerate(engines)
@@ -110,11 +163,13 @@ def _view(image: Image) -> View:
     return View(image.address, (image.row, image.block, image.pixel, size_of(dtype)), Storage(dtype))
 
 
-def _imported(to: Image, source: Image, rows: int, width: int, channels: int) -> list[Call]:
+def _imported(
+    assembler: Assembler, to: Image, source: Image, rows: int, width: int, channels: int
+) -> list[Step]:
     lanes, shift = target.current().lanes, to.format.zero - source.format.zero
     whole, rest = divmod(channels, lanes)
     parts = [(0, (rows, whole, width, lanes)), (whole * lanes, (rows, 1, width, rest))]
-    if to.block == lanes * size_of(to.format.dtype):
+    if same(to.block, lanes * size_of(to.format.dtype)):
         parts = [(0, (rows, 1, width, channels))]
     formula = "IDENTITY" if source.format.dtype.startswith("float") else "SHIFT"
     return [
@@ -127,25 +182,27 @@ def _imported(to: Image, source: Image, rows: int, width: int, channels: int) ->
             [_view(source.moved(channels=first))],
             exact=True,
             alpha=shift,
-        ).calls()
+        ).calls(assembler)
     ]
 
 
-def _padding(assembler: Assembler, engine: Engine, image: Image, rows: Rows, channels: int) -> list[Call]:
+def _padding(assembler: Assembler, engine: Engine, image: Image, rows: Rows, channels: int) -> list[Step]:
     across, lanes, width = engine.layer.shape.across, target.current().lanes, engine.padded_width
     top, right = rows.real.start - rows.padded.start, across.before + across.source
-    bottom = top + len(rows.real)
+    bottom = top + rows.real.size
     margins = [
         (0, top, 0, width),
-        (bottom, len(rows.padded) - bottom, 0, width),
-        (top, len(rows.real), 0, across.before),
-        (top, len(rows.real), right, width - right),
+        (bottom, rows.padded.size - bottom, 0, width),
+        (top, rows.real.size, 0, across.before),
+        (top, rows.real.size, right, width - right),
     ]
     planes, depth = (-(-channels // lanes), lanes) if engine.is_channelwise else (1, channels)
-    calls = []
+    calls: list[Step] = []
     for y, height, x, length in margins:
-        if height and length:
+        if not same(height * length, 0):
             view = _view(image.moved(y, x))
             view = view._replace(strides=(image.block, image.row, image.pixel, view.storage.size))
-            calls += filling(assembler, (planes, height, length, depth), view, image.format.zero).calls()
+            calls += filling(assembler, (planes, height, length, depth), view, image.format.zero).calls(
+                assembler
+            )
     return calls

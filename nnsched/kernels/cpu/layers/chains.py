@@ -9,12 +9,23 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from nnsched.kernels.cpu.assembler import HANDOVER_CYCLES, TASK_CYCLES
+from nnsched.graph.sizes import (
+    clamped,
+    divide_up,
+    is_fixed,
+    larger,
+    less,
+    same,
+    smaller,
+    surely,
+)
+from nnsched.kernels.cpu.assembler import HANDOVER_CYCLES, TASK_CYCLES, Assembler
 from nnsched.kernels.cpu.layers.depthwise import DepthwiseEngine, is_depthwise
 from nnsched.kernels.cpu.layers.engine import Engine
 from nnsched.kernels.cpu.layers.hybrid import HybridEngine
 from nnsched.kernels.cpu.layers.matrix import MatrixEngine
 from nnsched.kernels.cpu.layers.winograd import WinogradEngine, suits_winograd
+from nnsched.kernels.cpu.tasks import Span
 from nnsched.kernels.lowering.constants import Constants
 from nnsched.kernels.lowering.layer import Layer, reach
 from nnsched.kernels.simd import target
@@ -25,44 +36,55 @@ _NEAR_BYTE, _FAR_BYTE = 0.02, 0.15
 """Cycles to move a byte that is in the core's own cache, and one that is not."""
 _IMPORT_VECTOR = 4
 _LAYER_CYCLES = 400
+_LONG_ROW = 256
+_FEWEST_OVERLAPPING_ROWS = 8
 
 
 class Chain(NamedTuple):
     engines: Sequence[Engine]
     band_rows: int
-    slices: Sequence[range]
+    slices: Sequence[Span]
     """Of the output's channels. If there are several, only the first layer mixes channels."""
     cycles: float
     """Until the last thread is done."""
     work: float
+    example: Sequence[Engine] = ()
+    """If the shape is open: the engines for its hints, which is what the figures above are for."""
 
 
 class Rows(NamedTuple):
     """The rows of a layer's source that a band needs: with the padding, and without."""
 
-    padded: range
-    real: range
+    padded: Span
+    real: Span
 
 
-def source_rows(engines: Sequence[Engine], band: range) -> list[Rows]:
+def source_rows(engines: Sequence[Engine], band: Span) -> list[Rows]:
     needs = []
     for engine in reversed(engines):
         down = engine.layer.shape.down
         first = band.start * down.stride - down.before
-        padded = range(first, first + reach(down, len(band)) if band else first)
-        start = min(max(first, 0), padded.stop)
-        band = range(start, max(start, min(padded.stop, down.source)))
+        if engine.layer.is_pointwise:
+            needs.append(Rows(band, band))
+            continue
+        padded = Span(first, first + reach(down, band.size) * (less(0, band.size) if needs else 1))
+        start = smaller(larger(first, 0), padded.stop)
+        band = Span(start, larger(start, smaller(padded.stop, down.source)))
         needs.append(Rows(padded, band))
     return needs[::-1]
 
 
 def reads_in_place(engine: Engine) -> bool:
     sweeps = engine.layer.shape.down, engine.layer.shape.across
-    unpadded = all(not sweep.before and reach(sweep, sweep.target) <= sweep.source for sweep in sweeps)
+    unpadded = all(
+        same(sweep.before, 0) and surely(less(reach(sweep, sweep.target), sweep.source + 1))
+        for sweep in sweeps
+    )
     return unpadded and engine.may_read_in_place
 
 
 def _engine(layer: Layer, constants: Constants) -> Engine:
+    """For a layer of fixed shape."""
     if layer.rounding:
         return HybridEngine(layer)
     if is_depthwise(layer):
@@ -78,8 +100,39 @@ def _engine(layer: Layer, constants: Constants) -> Engine:
     return min(MatrixEngine(layer), WinogradEngine(layer), key=price)
 
 
+def _along_rows(layer: Layer) -> Layer:
+    """Bands are made of rows, so a long signal in one row is better seen as a column."""
+    width = layer.shape.across.target
+    return layer if is_depthwise(layer) or (is_fixed(width) and width < _LONG_ROW) else layer.turned()
+
+
+def _may_lead(first: Layer, engines: Sequence[Engine]) -> bool:
+    """Whether the engines can be a chain, if all but the first can."""
+    made, taken = engines[0].layer.shape, engines[1].layer.shape
+    if (made.down.target, made.across.target) != (taken.down.source, taken.across.source):
+        return False  # One of them was turned.
+    if first.shape.groups > 1 and not engines[0].is_channelwise:
+        return False  # Its groups do not start on whole vectors.
+    # With an open shape a chain is never sliced, so each of its tasks reads all its weights.
+    return (
+        first.has_fixed_shape
+        or 2 * sum(each.weight_bytes for each in engines) <= target.private_cache_bytes()
+    )
+
+
+def _for_real_shapes(chain: Chain, layers: Sequence[Layer]) -> Chain:
+    """A chain that was planned for the layers' examples, with the layers themselves."""
+    layers = layers[: len(chain.engines)]
+    if all(layer.has_fixed_shape for layer in layers):
+        return chain
+    if all(layer.is_pointwise for layer in layers):
+        layers = [layer.flattened() for layer in layers]
+    engines = [type(engine)(layer) for engine, layer in zip(chain.engines, layers, strict=True)]
+    return chain._replace(engines=engines, example=chain.engines)
+
+
 class Planner:
-    """Remembers its answers, since a network repeats its blocks."""
+    """Remembers its answers, since a network repeats its blocks. Open shapes are planned by their hints."""
 
     def __init__(self, constants: Constants, threads: int) -> None:
         self._constants, self._threads = constants, threads
@@ -87,26 +140,27 @@ class Planner:
 
     def chains(self, layers: Sequence[Layer]) -> list[Chain]:
         """The quickest way to cut a string of layers into chains."""
-        engines = [_engine(layer, self._constants) for layer in layers]
-        flat = list(map(self._flattened, engines))
+        layers = list(map(_along_rows, layers))
+        engines = [_engine(layer.example(), self._constants) for layer in layers]
+        flat = [self._flattened(*pair) for pair in zip(engines, layers, strict=True)]
         best: list[tuple[float, Chain | None]] = [(0, None)]
         for stop in range(1, len(layers) + 1):
             options = []
             for start in reversed(range(max(0, stop - _LONGEST), stop)):
-                if start < stop - 1 and layers[start].shape.groups > 1 and not engines[start].is_channelwise:
-                    break  # Its groups do not start on whole vectors.
+                if start < stop - 1 and not _may_lead(layers[start], engines[start:stop]):
+                    break
                 flattened = [engine for engine in flat[start:stop] if engine]
                 chain = self._quickest(flattened if len(flattened) == stop - start else engines[start:stop])
                 options.append((best[start][0] + chain.cycles, chain))
             best.append(min(options, key=lambda option: option[0]))
         chosen: list[Chain] = []
         while last := best[-1][1]:
-            chosen.append(last)
             del best[-len(last.engines) :]
+            chosen.append(_for_real_shapes(last, layers[len(best) - 1 :]))
         return chosen[::-1]
 
-    def _flattened(self, engine: Engine) -> Engine | None:
-        if not engine.layer.is_pointwise:
+    def _flattened(self, engine: Engine, real: Layer) -> Engine | None:
+        if not real.is_pointwise:
             return None
         shape = engine.layer.shape
         return engine if shape.batch == shape.across.target == 1 else type(engine)(engine.layer.flattened())
@@ -121,28 +175,28 @@ class Planner:
 def _schedules(engines: Sequence[Engine], threads: int) -> Iterator[Chain]:
     """Some promising ways to cut a chain's output into bands of rows and slices of channels."""
     shape, channels = engines[-1].layer.shape, engines[-1].layer.outputs
-    height, whole = shape.down.target, _task(engines, range(shape.down.target), channels)
+    height, whole = shape.down.target, _task(engines, Span(0, shape.down.target), channels)
     fewest = math.ceil(whole.cycles / TASK_CYCLES)
     counts = {fewest, round_up(fewest, threads)}
     sliceable = all(engine.is_channelwise for engine in engines[1:])
     seen = set()
     for count, sliced in itertools.product(sorted(counts), (False, True)[: 1 + sliceable]):
-        slices = _slices(engines[0].cuts, count) if sliced else [range(channels)]
-        widest = max(map(len, slices))
-        crowding = 2 * _task(engines, range(height), widest).footprint / target.private_cache_bytes()
+        slices = _slices(engines[0].cuts, count) if sliced else [Span(0, channels)]
+        widest = max(each.size for each in slices)
+        crowding = 2 * _task(engines, Span(0, height), widest).footprint / target.private_cache_bytes()
         bands = math.ceil(max(count / len(slices) / shape.batch, fewest / len(slices), crowding))
         if count > 1:
             bands = round_up(bands, threads // math.gcd(threads, len(slices) * shape.batch))
         rows = min(height, round_up(math.ceil(height / bands), engines[-1].row_step))
         if (rows, len(slices)) not in seen:
             seen.add((rows, len(slices)))
-            typical = range(rows, 2 * rows) if 2 * rows < height else range(rows)
+            typical = Span(rows, 2 * rows) if 2 * rows < height else Span(0, rows)
             yield _priced(engines, rows, slices, _task(engines, typical, widest), threads)
 
 
-def _slices(cuts: Sequence[int], count: int) -> list[range]:
+def _slices(cuts: Sequence[int], count: int) -> list[Span]:
     edges = sorted({cuts[round((len(cuts) - 1) * at / count)] for at in range(count + 1)})
-    return list(map(range, edges, edges[1:]))
+    return list(map(Span, edges, edges[1:]))
 
 
 class _Task(NamedTuple):
@@ -151,25 +205,23 @@ class _Task(NamedTuple):
     """The bytes that must stay in cache."""
 
 
-def _task(engines: Sequence[Engine], band: range, channels: int) -> _Task:
+def _task(engines: Sequence[Engine], band: Span, channels: int) -> _Task:
     needs, sliced = source_rows(engines, band), channels < engines[-1].layer.outputs
     cycles, sizes, spare = 0.0, [], 0
     for engine, rows, made in zip(engines, needs, [*(each.real for each in needs[1:]), band], strict=True):
         layer = engine.layer
         inputs = channels if sliced and engine.is_channelwise else layer.inputs
-        sizes.append(engine.source_image(0, len(rows.padded), inputs)[1])
-        spare = max(spare, engine.spare_bytes(len(made)))
-        cycles += _LAYER_CYCLES + engine.cycles(len(made), channels if sliced else layer.outputs)
+        sizes.append(engine.source_image(0, rows.padded.size, inputs)[1])
+        spare = max(spare, engine.spare_bytes(made.size))
+        cycles += _LAYER_CYCLES + engine.cycles(made.size, channels if sliced else layer.outputs)
         if engine is engines[0] and not reads_in_place(engine):
             cycles += (
-                _IMPORT_VECTOR * len(rows.real) * layer.shape.across.source * inputs / target.current().lanes
+                _IMPORT_VECTOR * rows.real.size * layer.shape.across.source * inputs / target.current().lanes
             )
     return _Task(cycles, max(sizes[::2]) + max(sizes[1::2], default=0) + spare)
 
 
-def _priced(
-    engines: Sequence[Engine], rows: int, slices: Sequence[range], task: _Task, threads: int
-) -> Chain:
+def _priced(engines: Sequence[Engine], rows: int, slices: Sequence[Span], task: _Task, threads: int) -> Chain:
     first, last, cache = engines[0].layer, engines[-1].layer, target.private_cache_bytes()
     tasks = last.shape.batch * math.ceil(last.shape.down.target / rows) * len(slices)
     rounds, weights = math.ceil(tasks / threads), sum(engine.weight_bytes for engine in engines) / len(slices)
@@ -189,3 +241,52 @@ def _priced(
         rounds * task.cycles + fetching + moving + spilling,
         tasks * task.cycles + weights * _FAR_BYTE,
     )
+
+
+class Cuts(NamedTuple):
+    """How a run cuts a chain of open shape. The last slice also has any odd panel."""
+
+    band_rows: int
+    slices: int
+    slice_channels: int
+    work: int
+
+
+def open_cuts(chain: Chain, assembler: Assembler) -> Cuts:
+    """A rule in place of the search above, since a run must work it out.
+
+    Bands are low enough to stay in cache. Beyond that, tasks split the rows if the weights fit in cache as
+    well, and otherwise the channels, so that each reads only its share of the weights.
+    """
+    first, last, cache = chain.engines[0], chain.engines[-1], target.private_cache_bytes()
+    shape, hinted = last.layer.shape, chain.example[-1].layer.shape
+    height, width = shape.down.target, shape.across.target
+    sample_rows = max(hinted.down.target, _FEWEST_OVERLAPPING_ROWS * last.row_step)
+    sample = _task(chain.example, Span(0, hinted.down.target), last.layer.outputs)
+    if len(chain.engines) == 1:  # A single row costs more than its share, and would mislead.
+        sample = sample._replace(cycles=chain.example[0].cycles(sample_rows, last.layer.outputs))
+    pixel_cycles = math.ceil(
+        sample.cycles
+        / (sample_rows if len(chain.engines) == 1 else hinted.down.target)
+        / hinted.across.target
+    )
+    pixel_bytes = math.ceil(
+        (sample.footprint - max(each.spare_bytes(0) for each in chain.example))
+        / hinted.down.target
+        / hinted.across.target
+    )
+    weights = sum(engine.weight_bytes for engine in chain.engines)
+    work = shape.batch * height * width * pixel_cycles + math.ceil(weights * _FAR_BYTE)
+    tasks, batch = assembler.task_count(work), larger(shape.batch, 1)
+
+    unit = first.cuts[1]
+    units = sum(b - a == unit for a, b in itertools.pairwise(first.cuts)) if len(chain.engines) == 1 else 1
+    bands = larger(divide_up(2 * height * width * max(pixel_bytes, 1), cache), 1)
+    if units == 1 or 2 * weights <= cache:
+        bands = larger(bands, divide_up(tasks, batch))
+    overlaps = any(engine.layer.shape.down.taps > 1 for engine in chain.engines[1:])
+    least = min(chain.band_rows, _FEWEST_OVERLAPPING_ROWS) if overlaps else 1
+    rows = round_up(larger(divide_up(height, bands), least), last.row_step)
+    wanted = divide_up(tasks, batch * larger(divide_up(height, rows), 1))
+    each = divide_up(units, clamped(wanted, 1, units))
+    return Cuts(rows, divide_up(units, each), each * unit, work)

@@ -4,14 +4,18 @@ import math
 
 import numpy as np
 
+from nnsched.graph.sizes import (
+    divide_up,
+    is_fixed,
+)
 from nnsched.graph.types import Array
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers.engine import Band, Engine, Image, band_strides, format_for, pixel_table
 from nnsched.kernels.cpu.native import dots
 from nnsched.kernels.cpu.native.depthwise import Depthwise, depthwise, first_taps
+from nnsched.kernels.cpu.tasks import Step
 from nnsched.kernels.lowering.layer import Layer
 from nnsched.kernels.simd import target
-from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import Address
 
 
@@ -29,11 +33,8 @@ class DepthwiseEngine(Engine):
         super().__init__(layer)
         across, machine = layer.shape.across, target.current()
         self._lanes = machine.lanes
-        self._width = (
-            7
-            if math.ceil(across.target / 7) == math.ceil(across.target / 8) and across.target % 7 == 0
-            else 8
-        )
+        in_sevens = is_fixed(across.target) and across.target == 7 * divide_up(across.target, 8)
+        self._width = 7 if in_sevens else 8
         self._span = across.taps if across.dilation == 1 and across.taps <= 7 else 1
         in_bytes = machine.has_byte_products and layer.is_quantized and layer.sums_bytes and self._span > 1
         self._dot = dots.QUADS if in_bytes else dots.FLOATS
@@ -56,15 +57,15 @@ class DepthwiseEngine(Engine):
         line = target.current().vector_bytes
         pixel = line // self._dot.depth
         # An odd length keeps planes out of each other's cache sets.
-        plane = (math.ceil(rows * self.padded_width * pixel / line) | 1) * line
+        plane = (divide_up(rows * self.padded_width * pixel, line) // 2 * 2 + 1) * line
         overrun = self._width * self.layer.shape.across.stride * pixel + line
         image = Image(address, self.padded_width * pixel, pixel, plane, self.format)
-        return image, math.ceil(channels / self._lanes) * plane + overrun
+        return image, divide_up(channels, self._lanes) * plane + overrun
 
-    def calls(self, assembler: Assembler, band: Band) -> list[Call]:
+    def calls(self, assembler: Assembler, band: Band) -> list[Step]:
         layer, source = self.layer, band.source
         down, across = layer.shape.down, layer.shape.across
-        first, planes = band.channels.start // self._lanes, math.ceil(len(band.channels) / self._lanes)
+        first, planes = band.channels.start // self._lanes, divide_up(band.channels.size, self._lanes)
         key = "depthwise", self._dot, self._span, tuple(self._first_taps), layer.packing_key
         weights = assembler.constant(key, self._packed, *layer.weights.origins)
         runs = [
@@ -79,14 +80,18 @@ class DepthwiseEngine(Engine):
             source.address,
             source.block,
             planes,
-            *pixels,
+            pixels.address,
+            pixels.tiles,
             assembler.numbers(runs * int(self._passes.max())),
             assembler.numbers(self._passes * self._runs) + 4 * first,
             weights + first * self._plane_weight_bytes,
             self._plane_weight_bytes,
             self.output(band, band.channels),
         )
-        return [depthwise(record, self._width, self._span, across.stride, self._dot, self.epilogue(band))]
+        return [
+            *pixels.filling,
+            depthwise(record, self._width, self._span, across.stride, self._dot, self.epilogue(band)),
+        ]
 
     def _count_passes(self) -> Array:
         """For each plane."""

@@ -8,16 +8,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnsched.graph.sizes import (
+    divide_up,
+    is_fixed,
+    larger,
+    smaller,
+)
 from nnsched.graph.types import Array, Kind, TensorType
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.native.dots import Dot
-from nnsched.kernels.cpu.native.epilogue import Epilogue, Output, Scaling
+from nnsched.kernels.cpu.native.epilogue import PIXEL_BYTES, Epilogue, Output, Scaling
+from nnsched.kernels.cpu.native.pixels import Pixels, Strides, list_pixels
 from nnsched.kernels.cpu.native.rounding import Floats
+from nnsched.kernels.cpu.tasks import Span, Step
 from nnsched.kernels.lowering.coding import UNBOUNDED, coding_of
 from nnsched.kernels.lowering.layer import Layer, reach
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import size_of
-from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import NULL, Address
 
 _NAMES = {kind: kind.dtype.name for kind in Kind}  # numpy works them out each time.
@@ -71,7 +78,7 @@ class Band(NamedTuple):
     target: Image
     residual: Image
     rows: int
-    channels: range
+    channels: Span
     spare: Address
     """The engine's `spare_bytes`."""
     extremes: Floats | None = None
@@ -100,12 +107,12 @@ class Engine(ABC):
         """Roughly, with all data in cache."""
 
     @abstractmethod
-    def calls(self, assembler: Assembler, band: Band) -> list[Call]: ...
+    def calls(self, assembler: Assembler, band: Band) -> list[Step]: ...
 
     @cached_property
     def padded_width(self) -> int:
         across = self.layer.shape.across
-        return max(reach(across, across.target), across.before + across.source)
+        return larger(reach(across, across.target), across.before + across.source)
 
     def source_image(self, address: Address, rows: int, channels: int) -> tuple[Image, int]:
         """Room for so many rows of the padded source, and its size with what may be read past its end."""
@@ -124,7 +131,7 @@ class Engine(ABC):
         return type(self), layer.shape, self.format.dtype, self.may_read_in_place, self.epilogue_cycles, sizes
 
     @cached_property
-    def epilogue_cycles(self) -> float:
+    def epilogue_cycles(self) -> int:
         """For each vector of output."""
         layer = self.layer
         return 2 + 2 * layer.is_quantized + 3 * layer.has_second_step
@@ -145,19 +152,26 @@ class Engine(ABC):
         clamps = [layer.is_quantized or each != UNBOUNDED for each in bounds]
         return Epilogue(band.target.format.dtype, layer.is_quantized, layer.formula, residual, *clamps)
 
-    def output(self, band: Band, channels: range) -> Output:
+    def output(self, band: Band, channels: Span) -> Output:
         """For some of the band's channels."""
         to, residual = (image.moved(channels=channels.start - band.channels.start) for image in band[1:3])
-        residuals = min(self.layer.residual_channels, channels.stop) - channels.start
+        residuals = smaller(self.layer.residual_channels, channels.stop) - channels.start
         return Output(
-            to.address, to.block, len(channels), to.format.zero, residual.address, residuals, self._scaling
+            to.address, to.block, channels.size, to.format.zero, residual.address, residuals, self._scaling
         )
+
+
+class PixelTable(NamedTuple):
+    address: Address
+    tiles: int
+    filling: list[Step]
+    """What must run before it is read. A table of fixed sizes is a constant, and needs nothing."""
 
 
 def pixel_table(
     assembler: Assembler, rows: int, width: int, tile: int, strides: Sequence[tuple[int, int]], *, wraps: bool
-) -> tuple[Address, int]:
-    """The offsets of each pixel by the (row, pixel) strides of source, target and residual, and the tiles.
+) -> PixelTable:
+    """The offsets of each pixel by the (row, pixel) strides of source, target and residual.
 
     A tile that `wraps` may run on into the next row.
     """
@@ -167,8 +181,17 @@ def pixel_table(
         whole_tiles = np.minimum(np.arange(math.ceil(x.shape[1] / tile) * tile), x.shape[1] - 1)
         return np.stack([y * row + x * pixel for row, pixel in strides], -1)[:, whole_tiles].astype(np.int32)
 
-    tiles = math.ceil(rows * width / tile) if wraps else rows * math.ceil(width / tile)
-    return assembler.constant(("pixels", rows, width, tile, tuple(strides), wraps), make), tiles
+    tiles = divide_up(rows * width, tile) if wraps else rows * divide_up(width, tile)
+    if is_fixed(rows, width, *(step for pair in strides for step in pair)):
+        return PixelTable(
+            assembler.constant(("pixels", rows, width, tile, tuple(strides), wraps), make), tiles, []
+        )
+    table, row_entries = (
+        assembler.table(tiles * tile * PIXEL_BYTES),
+        width if wraps else divide_up(width, tile) * tile,
+    )
+    record = Pixels(table, rows, width, row_entries, tiles * tile, *map(Strides._make, strides))
+    return PixelTable(table, tiles, [list_pixels(record)])
 
 
 def band_strides(layer: Layer, band: Band) -> list[tuple[int, int]]:

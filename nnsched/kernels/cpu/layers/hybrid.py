@@ -5,10 +5,10 @@ from nnsched.kernels.cpu.layers.engine import Band, Format, Image
 from nnsched.kernels.cpu.layers.matrix import MatrixEngine
 from nnsched.kernels.cpu.native.rounding import STEP, Floats, Round, round_rows
 from nnsched.kernels.cpu.rules.rounding import ROUNDING_CYCLES
+from nnsched.kernels.cpu.tasks import Step
 from nnsched.kernels.lowering.layer import Layer
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import size_of
-from nnsched.kernels.simd.kernel import Call
 from nnsched.memory import pages
 from nnsched.memory.preference import round_up
 
@@ -26,7 +26,7 @@ class HybridEngine(MatrixEngine):
     def spare_bytes(self, rows: int) -> int:
         return pages.ALIGNMENT + rows * self._stride
 
-    def calls(self, assembler: Assembler, band: Band) -> list[Call]:
+    def calls(self, assembler: Assembler, band: Band) -> list[Step]:
         levels = Image(band.spare + pages.ALIGNMENT, self._stride, self._stride, 0, Format(self._dot.source))
         rows = Floats(band.source.address, self.layer.inputs, band.source.row)
         record = Round(levels.address, levels.row, rows, band.extremes or rows, band.rows)

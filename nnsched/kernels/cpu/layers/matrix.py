@@ -3,10 +3,21 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnsched.graph.sizes import (
+    choose,
+    divide_up,
+    equal,
+    is_fixed,
+    larger,
+    less,
+    same,
+    smaller,
+)
 from nnsched.graph.types import Array
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers import tiles
@@ -15,9 +26,9 @@ from nnsched.kernels.cpu.native import dots
 from nnsched.kernels.cpu.native.epilogue import Epilogue, Output, Scaling
 from nnsched.kernels.cpu.native.gemm import Gemm, Repeat, gemm
 from nnsched.kernels.cpu.native.offsets import Offsets, pixel_offsets, tile_pixels
+from nnsched.kernels.cpu.tasks import Span, Step, when
 from nnsched.kernels.lowering.layer import Layer, Weights
 from nnsched.kernels.simd import target
-from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import NULL, Address
 
 _ONCE = Repeat()
@@ -51,27 +62,39 @@ class Matrix:
         grid: tuple[int, int],
         strides: Sequence[tuple[int, int]],
         epilogue: Epilogue,
-        output: Callable[[range], Output],
-        channels: range | None = None,
+        output: Callable[[Span], Output],
+        channels: Span | None = None,
         repeat: Repeat = _ONCE,
-    ) -> list[Call]:
+    ) -> list[Step]:
         """Multiplies a grid of pixels, whose strides are as `pixel_table` takes them."""
-        calls, steps, wanted = [], len(self.taps) * self.tap_steps, channels or range(self.channels)
+        steps, pixels = len(self.taps) * self.tap_steps, math.prod(grid)
         taps = assembler.numbers(self.taps), len(self.taps), 4 * self.tap_steps
-        for section, offset in tiles.panels_within(self.channels, wanted, self.dot, steps):
-            rows = tiles.tile_rows(math.prod(grid), section.columns, self.dot)
-            pixels, count = pixel_table(assembler, *grid, rows, strides, wraps=True)
-            address, panel_bytes = self.address + offset, section.panel_bytes(self.dot, steps)
-            prefetch_step = min(64, math.ceil(panel_bytes / count / steps))
-            if assembler.context.expects_other_shapes:
-                _compile_all_tiles(section, self.dot, epilogue)
+
+        def product(section: tiles.Section, address: Address, rows: int) -> list[Step]:
+            table, count, calls = pixel_table(assembler, *grid, rows, strides, wraps=True)
+            panel_bytes = section.panel_bytes(self.dot, steps)
+            prefetch_step = smaller(64, divide_up(panel_bytes, larger(count * steps, 1)))
             for part, group in tiles.grouped(section, rows):
                 weights = address, part.panels, panel_bytes, prefetch_step
                 record = Gemm(
-                    source, pixels, count, *taps, *weights, repeat, self.offsets, output(part.channels)
+                    source, table, count, *taps, *weights, repeat, self.offsets, output(part.channels)
                 )
                 calls.append(gemm(record, rows, section.columns, group, self.dot, epilogue))
                 address += part.panels * panel_bytes
+            return calls
+
+        # Only a dense layer is likely to have very few rows, so only that is worth a second kernel.
+        is_dense = len(self.taps) == 1 and same(grid[1], 1) and same(repeat.times, 1)
+        few = less(pixels, tiles.FEW_ROWS + 1) if is_dense and not is_fixed(pixels) else 0
+        calls: list[Step] = []
+        for section, offset in tiles.panels_within(
+            self.channels, channels or Span(0, self.channels), self.dot, steps
+        ):
+            tiled, some = partial(product, section, self.address + offset), less(0, section.channels.size)
+            calls += when(some * few, partial(tiled, 1))
+            calls += when(
+                some * (1 - few), partial(tiled, tiles.tile_rows(pixels, section.columns, self.dot))
+            )
         return calls
 
     def times_rows(
@@ -83,16 +106,16 @@ class Matrix:
         *,
         addend: Rows | None = None,
         limit: float = math.inf,
-        channels: range | None = None,
+        channels: Span | None = None,
         repeat: Repeat = _ONCE,
-    ) -> list[Call]:
+    ) -> list[Step]:
         """A plain product. `limit` bounds its magnitude before anything is added."""
         added = addend or Rows(NULL, 0)
         scaling = Scaling(-limit, limit, last_low=-math.inf, last_high=math.inf)
 
-        def output(part: range) -> Output:
+        def output(part: Span) -> Output:
             to, other = result.address + 4 * part.start, added.address + 4 * part.start
-            return Output(to, target.current().vector_bytes, len(part), 0, other, len(part), scaling)
+            return Output(to, target.current().vector_bytes, part.size, 0, other, part.size, scaling)
 
         strides = [(rows.stride, 0) for rows in (source, result, added)]
         epilogue = Epilogue(
@@ -106,19 +129,12 @@ class Matrix:
         """As a command of its own, shared by channels."""
         first = tiles.sections(self.channels)[0]
 
-        def part(start: int, stop: int) -> list[Call]:
-            end = self.channels if stop == len(first.channels) else stop  # The last task has the odd panel.
-            return self.times_rows(assembler, count, source, result, channels=range(start, end), **options)
+        def part(start: int, stop: int) -> list[Step]:
+            end = choose(equal(stop, first.channels.stop), self.channels, stop)  # The last has the odd panel.
+            return self.times_rows(assembler, count, source, result, channels=Span(start, end), **options)
 
         cycles = tiles.product_cycles(count, self.channels, self.tap_steps, self.dot, 2)
-        assembler.share(len(first.channels), cycles, part, first.panel_channels)
-
-
-def _compile_all_tiles(section: tiles.Section, dot: dots.Dot, epilogue: Epilogue) -> None:
-    """Whatever other numbers of rows, or other slices of the channels, may call for."""
-    for rows in tiles.tile_heights(section.columns, dot):
-        for group in {1, tiles.group_of(section, rows)}:
-            gemm.address(Gemm, rows, section.columns, group, dot, epilogue)
+        assembler.share(first.channels.size, cycles, part, first.panel_channels)
 
 
 def _choose_dot(layer: Layer) -> dots.Dot:
@@ -163,7 +179,7 @@ class MatrixEngine(Engine):
         )
         self.cuts = tiles.panel_edges(layer.outputs) if shape.groups == 1 else [0, layer.outputs]
         tile = tiles.tile_rows(2**20, tiles.sections(layer.outputs)[0].columns, self._dot)
-        self.row_step = tile if shape.across.target == 1 else 1
+        self.row_step = tile if same(shape.across.target, 1) else 1
 
     def cycles(self, rows: int, channels: int) -> float:
         shape = self.layer.shape
@@ -174,7 +190,7 @@ class MatrixEngine(Engine):
     def spare_bytes(self, rows: int) -> int:
         return 4 * (rows * self.layer.shape.across.target + tiles.MOST_ROWS) if self._shift else 0
 
-    def calls(self, assembler: Assembler, band: Band) -> list[Call]:
+    def calls(self, assembler: Assembler, band: Band) -> list[Step]:
         layer, shape, source = self.layer, self.layer.shape, band.source
         weights = assembler.constant(self.packing_key, self._packed, *layer.weights.origins)
         taps = [
@@ -182,24 +198,25 @@ class MatrixEngine(Engine):
             for y in range(shape.down.taps)
             for x in range(0, shape.across.taps, self._joined)
         ]
-        grid, strides, calls = (band.rows, shape.across.target), band_strides(layer, band), []
+        grid, strides, calls = (band.rows, shape.across.target), band_strides(layer, band), list[Step]()
         if self._shift:
-            pixels = pixel_table(assembler, *grid, tile_pixels(), strides, wraps=True)
+            table, count, calls = pixel_table(assembler, *grid, tile_pixels(), strides, wraps=True)
             runs = assembler.numbers(taps), len(taps), self._run
-            calls.append(pixel_offsets(Offsets(band.spare, source.address, *pixels, *runs, self._shift)))
-        for group in range(shape.groups):
-            first = group * shape.group_outputs
-            own = weights + group * self._group_bytes
-            calls += Matrix(own, shape.group_outputs, self._tap_steps, taps, self._dot, band.spare).times(
+            calls.append(pixel_offsets(Offsets(band.spare, source.address, table, count, *runs, self._shift)))
+
+        def group(number: int) -> list[Step]:
+            first, own = number * shape.group_outputs, weights + number * self._group_bytes
+            return Matrix(own, shape.group_outputs, self._tap_steps, taps, self._dot, band.spare).times(
                 assembler,
-                source.moved(channels=group * shape.group_inputs).address,
+                source.moved(channels=number * shape.group_inputs).address,
                 grid,
                 strides,
                 self.epilogue(band),
-                lambda part, first=first: self.output(band, range(first + part.start, first + part.stop)),  # type: ignore[misc]
+                lambda part: self.output(band, Span(first + part.start, first + part.stop)),
                 band.channels if shape.groups == 1 else None,
             )
-        return calls
+
+        return calls + assembler.each(shape.groups, group)
 
     def _packed(self) -> Array:
         layer, dot, multipliers = self.layer, self._dot, self.layer.multipliers()

@@ -5,8 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnsched.graph.sizes import (
+    divide_up,
+    is_fixed,
+    larger,
+    same,
+    smaller,
+)
 from nnsched.graph.types import Array
 from nnsched.kernels.cpu.native import dots
+from nnsched.kernels.cpu.tasks import Span
 from nnsched.kernels.simd import target
 
 FEW_ROWS = 3
@@ -20,7 +28,7 @@ _SUMS_IN_FLIGHT = 9
 class Section(NamedTuple):
     """Output channels whose panels all have the same number of vectors."""
 
-    channels: range
+    channels: Span
     columns: int
 
     @property
@@ -29,40 +37,46 @@ class Section(NamedTuple):
 
     @property
     def panels(self) -> int:
-        return math.ceil(len(self.channels) / self.panel_channels)
+        return divide_up(self.channels.size, self.panel_channels)
 
     def panel_bytes(self, dot: dots.Dot, steps: int) -> int:
         return self.columns * (steps * dot.step_bytes + dot.other_vectors * target.current().vector_bytes)
 
 
+def usual_panel() -> Section:
+    columns = 3 if target.current().registers == 32 else 2
+    return Section(Span(0, columns * target.current().lanes), columns)
+
+
 def sections(channels: int) -> list[Section]:
-    """Panels of the usual width, then perhaps one other, so that no whole vector is wasted."""
-    lanes, usual = target.current().lanes, 3 if target.current().registers == 32 else 2
-    panels, rest = divmod(math.ceil(channels / lanes), usual)
+    """Panels of the usual width, then perhaps one other, so that no whole vector is wasted.
+
+    For an open number of channels, the rest goes a vector at a time.
+    """
+    (_, width), usual = usual_panel()
+    if not is_fixed(channels):
+        split = channels // width * width
+        return [Section(Span(0, split), usual), Section(Span(split, channels), 1)]
+    panels, rest = divmod(divide_up(channels, target.current().lanes), usual)
     if rest == 1 and panels:  # A panel of one vector loads as much as it multiplies.
         panels, rest = panels - 1, usual + 1
-    split = min(channels, panels * usual * lanes)
-    parts = Section(range(split), usual), Section(range(split, channels), rest)
-    return [part for part in parts if part.channels]
+    split = min(channels, panels * width)
+    parts = Section(Span(0, split), usual), Section(Span(split, channels), rest)
+    return [part for part in parts if part.channels.size]
 
 
 def panel_edges(channels: int) -> list[int]:
-    starts = (start for each in sections(channels) for start in each.channels[:: each.panel_channels])
+    starts = (start for each in sections(channels) for start in range(*each.channels, each.panel_channels))
     return [*starts, channels]
-
-
-def tile_heights(columns: int, dot: dots.Dot) -> set[int]:
-    """All that `tile_rows` may give."""
-    return {tile_rows(pixels, columns, dot) for pixels in (1, 7, 8)}
 
 
 def tile_rows(pixels: int, columns: int, dot: dots.Dot) -> int:
     """As many as the registers hold, unless one fewer wastes less."""
-    if pixels <= FEW_ROWS:
+    if is_fixed(pixels) and pixels <= FEW_ROWS:
         return 1
     spare = 1 if dot.sums == "float32" and target.current().has("fma") else 2
     most = min(MOST_ROWS, (target.current().registers - spare) // columns - 1)
-    saves = most == 8 and math.ceil(pixels / 7) * 7 < 0.97 * math.ceil(pixels / 8) * 8
+    saves = most == 8 and is_fixed(pixels) and math.ceil(pixels / 7) * 7 < 0.97 * math.ceil(pixels / 8) * 8
     return 7 if saves else most
 
 
@@ -73,20 +87,23 @@ def group_of(section: Section, rows: int) -> int:
 def grouped(section: Section, rows: int) -> list[tuple[Section, int]]:
     """Parts of the section, each with the number of panels that its tile spans."""
     group = group_of(section, rows)
-    split = section.panels // group * group * section.panel_channels
-    parts = (section.channels[:split], group), (section.channels[split:], 1)
-    return [(Section(channels, section.columns), count) for channels, count in parts if channels]
+    if group == 1:
+        return [(section, 1)]
+    start, stop = section.channels
+    split = smaller(start + section.panels // group * group * section.panel_channels, stop)
+    parts = (Span(start, split), group), (Span(split, stop), 1)
+    return [(Section(span, section.columns), count) for span, count in parts if not same(span.size, 0)]
 
 
-def product_cycles(pixels: int, channels: int, steps: int, dot: dots.Dot, epilogue: float) -> float:
+def product_cycles(pixels: int, channels: int, steps: int, dot: dots.Dot, epilogue: int) -> int:
     machine = target.current()
     per_product = 0.5 if dot.depth != 2 or machine.has_vnni else 1 if machine.lanes == 16 else 0.6
-    total = 0.0
+    total = 0
     for section in sections(channels):
         rows = tile_rows(pixels, section.columns, dot)
         step = max(rows * section.columns * per_product, 0.7 * (rows + section.columns))
-        tile = steps * step + rows * section.columns * epilogue + 25
-        total += section.panels * math.ceil(pixels / rows) * tile
+        tile = steps * round(10 * step) // 10 + rows * section.columns * epilogue + 25
+        total += section.panels * divide_up(pixels, rows) * tile
     return total
 
 
@@ -115,12 +132,13 @@ def pack(dot: dots.Dot, matrix: Array, first_sums: Array, *last: Array) -> Array
     return np.concatenate(blocks) if len(blocks) > 1 else blocks[0]
 
 
-def panels_within(total: int, wanted: range, dot: dots.Dot, steps: int) -> list[tuple[Section, int]]:
+def panels_within(total: int, wanted: Span, dot: dots.Dot, steps: int) -> list[tuple[Section, int]]:
     """The sections that make up some whole panels of the channels, and where each starts in the weights."""
     found, offset = [], 0
     for section in sections(total):
-        channels = range(max(section.channels.start, wanted.start), min(section.channels.stop, wanted.stop))
-        if channels:
+        start = larger(section.channels.start, wanted.start)
+        channels = Span(start, larger(start, smaller(section.channels.stop, wanted.stop)))
+        if not same(channels.size, 0):
             skipped = (channels.start - section.channels.start) // section.panel_channels
             found.append(
                 (Section(channels, section.columns), offset + skipped * section.panel_bytes(dot, steps))

@@ -4,6 +4,11 @@ import math
 
 import numpy as np
 
+from nnsched.graph.sizes import (
+    divide_up,
+    is_fixed,
+    smaller,
+)
 from nnsched.graph.types import Array
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers import tiles
@@ -12,10 +17,11 @@ from nnsched.kernels.cpu.layers.matrix import Matrix, Rows
 from nnsched.kernels.cpu.native.dots import FLOATS
 from nnsched.kernels.cpu.native.epilogue import PIXEL_BYTES
 from nnsched.kernels.cpu.native.gemm import Repeat
+from nnsched.kernels.cpu.native.pixels import Pixels, Strides, list_patches
 from nnsched.kernels.cpu.native.winograd import Collect, Spread, Terms, collect, spread
+from nnsched.kernels.cpu.tasks import Span, Step
 from nnsched.kernels.lowering.layer import Layer
 from nnsched.kernels.simd import target
-from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import Address
 from nnsched.memory import pages
 from nnsched.memory.preference import round_up
@@ -47,7 +53,7 @@ class WinogradEngine(Engine):
         self._round = round_up(max(room // (64 * (self._depth + self._width)), tile), tile)
 
     def _patches(self, rows: int) -> int:
-        return math.ceil(rows / 2) * math.ceil(self.layer.shape.across.target / 2)
+        return divide_up(rows, 2) * divide_up(self.layer.shape.across.target, 2)
 
     def _term_bytes(self, channels: int) -> int:
         return (
@@ -67,31 +73,38 @@ class WinogradEngine(Engine):
     def spare_bytes(self, rows: int) -> int:
         return 16 * (self._term_bytes(self._depth) + self._term_bytes(self._width))
 
-    def calls(self, assembler: Assembler, band: Band) -> list[Call]:
+    def calls(self, assembler: Assembler, band: Band) -> list[Step]:
         layer, source, lanes = self.layer, band.source, target.current().lanes
         weights = assembler.constant(self.packing_key, self._packed, *layer.weights.origins)
-        matrix, pixels = Matrix(weights, self._width, layer.inputs), self._pixel_table(assembler, band)
+        matrix, (pixels, filling) = (
+            Matrix(weights, self._width, layer.inputs),
+            self._pixel_table(assembler, band),
+        )
         repeat = Repeat(
             16, self._term_bytes(self._depth), self.weight_bytes // 16, self._term_bytes(self._width)
         )
         before = Rows(band.spare, 4 * self._depth)
-        channels = range(band.channels.start, round_up(band.channels.stop, lanes))
+        channels = Span(band.channels.start, round_up(band.channels.stop, lanes))
         after = before.address + 16 * repeat.source
         # Its rows hold only the band's channels.
-        result = Rows(after - 4 * channels.start, 4 * len(channels))
-        calls = []
-        for first in range(0, self._patches(band.rows), self._round):
-            patches = pixels + 4 * PIXEL_BYTES * first, min(self._round, self._patches(band.rows) - first)
-            inputs = Terms(before.address, repeat.source, self._depth // lanes, *patches)
-            sums = Terms(after, repeat.target, len(channels) // lanes, *patches)
-            calls.append(spread(Spread(inputs, source.address, source.row, source.pixel)))
-            calls += matrix.times_rows(
-                assembler, inputs.patches, before, result, channels=channels, repeat=repeat
-            )
-            calls.append(collect(Collect(sums, self.output(band, band.channels)), self.epilogue(band)))
-        return calls
+        result = Rows(after - 4 * channels.start, 4 * channels.size)
 
-    def _pixel_table(self, assembler: Assembler, band: Band) -> Address:
+        def one_round(number: int) -> list[Step]:
+            first = number * self._round
+            patches = pixels + 4 * PIXEL_BYTES * first, smaller(self._round, self._patches(band.rows) - first)
+            inputs = Terms(before.address, repeat.source, self._depth // lanes, *patches)
+            sums = Terms(after, repeat.target, channels.size // lanes, *patches)
+            return [
+                spread(Spread(inputs, source.address, source.row, source.pixel)),
+                *matrix.times_rows(
+                    assembler, inputs.patches, before, result, channels=channels, repeat=repeat
+                ),
+                collect(Collect(sums, self.output(band, band.channels)), self.epilogue(band)),
+            ]
+
+        return filling + assembler.each(divide_up(self._patches(band.rows), self._round), one_round)
+
+    def _pixel_table(self, assembler: Assembler, band: Band) -> tuple[Address, list[Step]]:
         width, strides = self.layer.shape.across.target, tuple(band_strides(self.layer, band))
 
         def make() -> Array:
@@ -99,7 +112,10 @@ class WinogradEngine(Engine):
             y, x = np.minimum(2 * down + row, band.rows - 1), np.minimum(2 * across + column, width - 1)
             return np.stack([y * step + x * pixel for step, pixel in strides], -1).astype(np.int32)
 
-        return assembler.constant(("patches", band.rows, width, strides), make)
+        if is_fixed(band.rows, width, *(step for pair in strides for step in pair)):
+            return assembler.constant(("patches", band.rows, width, strides), make), []
+        table = assembler.table(4 * PIXEL_BYTES * self._patches(band.rows))
+        return table, [list_patches(Pixels(table, band.rows, width, 0, 0, *map(Strides._make, strides)))]
 
     def _packed(self) -> Array:
         filter_, bias = self.layer.scaled_weights()

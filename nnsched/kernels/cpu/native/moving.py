@@ -46,9 +46,9 @@ class Gather(NamedTuple):
 
 
 class Update(NamedTuple):
-    """Copies runs of bytes to their `offsets` from a corner, which `starts` gives by its coordinates.
+    """Copies a patch to the corner at `starts`. It has a run of bytes at each point of its `outer` axes.
 
-    `axes` has the highest start and the stride of each.
+    `axes` has three numbers for each: the target's extent, the patch's, and the target's stride.
     """
 
     target: Address
@@ -56,7 +56,7 @@ class Update(NamedTuple):
     starts: Address
     axes: Address
     rank: int
-    offsets: Address
+    outer: int
     runs: int
     run_bytes: int
 
@@ -132,9 +132,13 @@ def update(index_dtype: str) -> Callable[[Update], None]:
     def run(p: Update) -> None:
         corner = p.target
         for axis in range(p.rank):
-            start = min(max(index_at(p.starts, axis), 0), int64_at(p.axes, 2 * axis))
-            corner += start * int64_at(p.axes, 2 * axis + 1)
+            room = int64_at(p.axes, 3 * axis) - int64_at(p.axes, 3 * axis + 1)
+            corner += min(max(index_at(p.starts, axis), 0), room) * int64_at(p.axes, 3 * axis + 2)
         for at in range(p.runs):
-            _move_run(corner + int64_at(p.offsets, at), p.source + at * p.run_bytes, p.run_bytes)
+            to, rest = corner, at
+            for axis in range(p.outer - 1, -1, -1):
+                extent = int64_at(p.axes, 3 * axis + 1)
+                to, rest = to + rest % extent * int64_at(p.axes, 3 * axis + 2), rest // extent
+            _move_run(to, p.source + at * p.run_bytes, p.run_bytes)
 
     return run

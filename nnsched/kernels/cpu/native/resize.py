@@ -1,4 +1,4 @@
-"""Resizes an image by tables of where each row and column comes from."""
+"""Resizes an image by tables of where each row and column comes from, and writes those tables."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from nnsched.kernels.cpu.native.numbers import Storage, read, write
 from nnsched.kernels.lowering.coding import Coding
 from nnsched.kernels.simd import target
-from nnsched.kernels.simd.access import float32_at, int32_at, load, store
+from nnsched.kernels.simd.access import float32_at, int32_at, load, set_float32, set_int32, store
 from nnsched.kernels.simd.kernel import Kernel
 from nnsched.kernels.simd.records import Address
 from nnsched.kernels.simd.staging import staged, subroutine
-from nnsched.kernels.simd.value import Value, multiply_add
+from nnsched.kernels.simd.value import F32, Value, multiply_add
 
 BLEND_BYTES = 12
 """A table has, for each output, two int32 offsets in the source and the second one's float32 weight."""
@@ -25,6 +25,44 @@ class Resize(NamedTuple):
     columns: int
     channels: int
     coding: Coding
+
+
+class Blends(NamedTuple):
+    """The table for one axis. It goes on through several `images`. Strides are in bytes."""
+
+    table: Address
+    inputs: int
+    outputs: int
+    stride: int
+    images: int
+    image_stride: int
+    aligns_corners: int
+    shift: float
+    """From a pixel's edge to its centre: 0 or a half."""
+
+
+@staged
+def _position(p: Any, output: Value, corner: Value) -> Any:
+    """In float32, whose rounding decides ties as the operation's definition does."""
+    return (output.to(F32) + p.shift) * ((p.inputs - corner).to(F32) / (p.outputs - corner).to(F32))
+
+
+@Kernel
+def list_blends(bilinear: bool) -> Callable[[Blends], None]:
+    def run(p: Blends) -> None:
+        corner = int(p.aligns_corners != 0 and p.outputs > 1)
+        for at in range(p.outputs):
+            position = _position(p, at, corner)
+            exact = max(position - p.shift, 0.0) if bilinear else position + 0.5 * p.aligns_corners
+            first = int(exact)
+            second = first + int(exact > first)
+            for image in range(p.images):
+                entry = p.table + (image * p.outputs + at) * BLEND_BYTES
+                set_int32(entry, 0, image * p.image_stride + min(first, p.inputs - 1) * p.stride)
+                set_int32(entry, 1, image * p.image_stride + min(second, p.inputs - 1) * p.stride)
+                set_float32(entry, 2, exact - first)
+
+    return run
 
 
 @subroutine

@@ -35,7 +35,8 @@ from nnsched.kernels.simd.records import BUFFER_SHIFT, SCRATCH
 from nnsched.kernels.simd.staging import subroutine
 
 # A command, in words. After its tasks comes the next one, unless CONDITION names a byte that is zero.
-FIRST_TASK, END_TASK, CONDITION, OTHERWISE, COMMAND_WORDS = range(5)
+FIRST_TASK, END_TASK, CONDITION, OTHERWISE, COUNT, COMMAND_WORDS = range(6)
+"""Unless it is 0, COUNT names a register that says how many tasks there are. They share one script."""
 # A call, in words. The kernel's record follows.
 FUNCTION, CALL_BYTES, CALL_HEADER = range(3)
 
@@ -82,6 +83,11 @@ class Shift(NamedTuple):
 @subroutine
 def _job(pool: int, slot: int) -> int:
     return pool + 8 * (POOL_WORDS + slot * JOB_WORDS)
+
+
+@subroutine
+def _command(job: int, cursor: int) -> int:
+    return int(int64_at(job, COMMANDS) + 8 * COMMAND_WORDS * cursor)
 
 
 @subroutine
@@ -159,6 +165,10 @@ def _claim(job: int, worker: int) -> int:
 def _perform(job: int, task: int, worker: int) -> None:
     bases = int64_at(job, BASES)
     scratch = int64_at(bases, SCRATCH >> BUFFER_SHIFT) + worker * int64_at(job, SCRATCH_BYTES)
+    command = _command(job, int64_at(job, CURSOR))
+    if int64_at(command, COUNT):
+        set_int64(scratch, 0, task - int64_at(command, FIRST_TASK))
+        task = int64_at(command, FIRST_TASK)
     call, end = int64_at(int64_at(job, TASKS), task), int64_at(int64_at(job, TASKS), task + 1)
     if int64_at(job, STARTED) == 0:
         set_int64(job, STARTED, now())
@@ -167,16 +177,19 @@ def _perform(job: int, task: int, worker: int) -> None:
     if int64_at(job, DEADLINE) and now() > int64_at(job, DEADLINE):
         compare_and_swap(job + 8 * STATUS, 0, LATE)
     while call < end and atomic_load(job + 8 * STATUS) == 0:
-        if call_kernel(int64_at(call, FUNCTION), call + 8 * CALL_HEADER, bases, scratch):
-            compare_and_swap(job + 8 * STATUS, 0, call)
+        failed = call_kernel(int64_at(call, FUNCTION), call + 8 * CALL_HEADER, bases, scratch)
+        if failed:  # A script tells which of its own calls it was.
+            compare_and_swap(job + 8 * STATUS, 0, failed if failed > 1 else call)
         call += int64_at(call, CALL_BYTES)
 
 
 @subroutine
 def _offer(job: int, cursor: int) -> int:
     """Opens a command to all threads, and gives its number of tasks. Each command has at least one."""
-    command = int64_at(job, COMMANDS) + 8 * COMMAND_WORDS * cursor
+    command = _command(job, cursor)
     first, end = int64_at(command, FIRST_TASK), int64_at(command, END_TASK)
+    if int64_at(command, COUNT):
+        end = first + int64_at(int64_at(job, BASES), int64_at(command, COUNT))
     set_int64(job, CURSOR, cursor)
     set_int64(job, UNFINISHED, end - first)
     atomic_store(job + 8 * TICKET, end << 32 | first)
@@ -186,7 +199,7 @@ def _offer(job: int, cursor: int) -> int:
 @subroutine
 def _following(job: int) -> int:
     cursor = int64_at(job, CURSOR)
-    command = int64_at(job, COMMANDS) + 8 * COMMAND_WORDS * cursor
+    command = _command(job, cursor)
     condition = int64_at(command, CONDITION)
     base = int64_at(int64_at(job, BASES), condition >> BUFFER_SHIFT)
     jumps = condition != 0 and int8_at(base, condition & (SCRATCH - 1)) == 0

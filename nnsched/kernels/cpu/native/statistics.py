@@ -8,10 +8,9 @@ from nnsched.kernels.cpu.native.numbers import Storage, read, write
 from nnsched.kernels.lowering.coding import Coding
 from nnsched.kernels.lowering.formulas import maximum, minimum
 from nnsched.kernels.simd import target
-from nnsched.kernels.simd.access import int32_at
 from nnsched.kernels.simd.kernel import Kernel
 from nnsched.kernels.simd.records import Address
-from nnsched.kernels.simd.staging import staged
+from nnsched.kernels.simd.staging import staged, subroutine
 from nnsched.kernels.simd.value import (
     F32,
     F64,
@@ -48,19 +47,34 @@ STATISTICS = {
 }
 
 
+class Windows(NamedTuple):
+    """Along one axis of an image."""
+
+    extent: int
+    outputs: int
+    taps: int
+    stride: int
+    before: int
+
+
 class Pool(NamedTuple):
-    """`down` and `across` list, in int32, where each window starts and stops within the image."""
+    """Computes the rows from `first` to `stop`, which are counted through all the images of the batch."""
 
     target: Address
     source: Address
-    down: Address
-    rows: int
-    across: Address
-    columns: int
+    first: int
+    stop: int
+    down: Windows
+    across: Windows
     channels: int
-    row_bytes: int
     source_coding: Coding
     target_coding: Coding
+
+
+@subroutine
+def _window(windows: Windows, at: int) -> tuple[int, int]:
+    start = at * windows.stride - windows.before
+    return max(start, 0), min(start + windows.taps, windows.extent)
 
 
 class Reduce(NamedTuple):
@@ -94,15 +108,17 @@ def pool(name: str, storage: Storage) -> Callable[[Pool], None]:
     start, add, conclude = _steps(name, storage, storage)
 
     def run(p: Pool) -> None:
-        to, pixel_bytes = p.target, p.channels * size
-        for y in range(p.rows):
-            top, bottom = int32_at(p.down, 2 * y), int32_at(p.down, 2 * y + 1)
-            for x in range(p.columns):
-                left, right = int32_at(p.across, 2 * x), int32_at(p.across, 2 * x + 1)
+        pixel_bytes = p.channels * size
+        to, row_bytes = p.target + p.first * p.across.outputs * pixel_bytes, p.across.extent * pixel_bytes
+        for y in range(p.first, p.stop):
+            image = p.source + y // p.down.outputs * p.down.extent * row_bytes
+            top, bottom = _window(p.down, y % p.down.outputs)
+            for x in range(p.across.outputs):
+                left, right = _window(p.across, x)
                 for channel in range(0, p.channels, lanes):
                     total, count = start(), p.channels - channel
                     for row in range(top, bottom):
-                        line = p.source + row * p.row_bytes + channel * size
+                        line = image + row * row_bytes + channel * size
                         for column in range(left, right):
                             total = add(p, total, line + column * pixel_bytes, count)
                     conclude(p, to + channel * size, total, (bottom - top) * (right - left), count)

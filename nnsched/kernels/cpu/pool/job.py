@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from nnsched.core.errors import DeadlineError, Error
+from nnsched.core.errors import BadDataError, DeadlineError, Error
 from nnsched.core.fence import Fence, trace_hints
 from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, Priority
 from nnsched.graph.types import Array
@@ -50,7 +50,11 @@ class Job(Fence):
     def failure(self, status: int) -> Error | None:
         if status == LATE:
             return DeadlineError("the run missed its deadline")
-        return self.commands.failures[status](self.loop_timeout) if status else None
+        return self.commands.code.failures.get(status, _overflow)(self.loop_timeout) if status else None
+
+
+def _overflow(_: float) -> Error:
+    return BadDataError("the shapes lead to sizes that do not fit in 64 bits")
 
 
 def traced_back(fences: Sequence[Fence], slotted: Mapping[int, Job]) -> tuple[list[int], list[Fence]]:

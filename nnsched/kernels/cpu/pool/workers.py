@@ -73,7 +73,7 @@ class Workers:
             for at, buffer in frame.inputs:
                 buffer[...] = inputs[at]
             if self._state.run_as_guest(
-                frame, commands.has_loops and time.monotonic_ns() + _GUEST_PATIENCE_NS
+                frame, commands.code.has_loops and time.monotonic_ns() + _GUEST_PATIENCE_NS
             ):
                 frame.turns_to_skip = _GUEST_TURNS_LOST
                 return None
@@ -159,7 +159,7 @@ class Workers:
         if job.stopped_by:
             return None
         try:
-            job.frame = frame = job.commands.take_frame()
+            job.frame = frame = job.commands.frames.take(job.commands)
         except (MemoryError, OSError) as failure:
             job.stopped_by = as_error(MemoryError(f"no room for the run's arena: {failure}"))
             chores.append(partial(job.settle, job.stopped_by))
@@ -217,7 +217,7 @@ class Workers:
     def _retire(self, slot: int, chores: _Chores) -> None:
         job, status = self._slotted.pop(slot), self._state.status(slot)
         job.slot, job.started = None, None if status == ABANDONED else self._state.started(slot)
-        job.commands.give_back(job.frame)
+        job.commands.frames.give_back(job.frame)
         heapq.heappush(self._free, slot)
         self._admitted[job.admitted_as] -= 1
         if job.admitted_as is None:

@@ -41,7 +41,7 @@ def _emit(places: Places, site: Site) -> None:
         return detect(record)
 
     cycles = job.batch * job.anchors * (100 + job.classes + 10 * job.max_detections)
-    assembler.share(job.batch, cycles, lambda start, stop: list(map(image, range(start, stop))))
+    assembler.share_items(job.batch, cycles, lambda at: [image(at)])
 
 
 RULES = {"DETECTION_POSTPROCESSING": Rule(_emit, _accepts)}

@@ -27,7 +27,7 @@ def _changes_only_sign(site: Site) -> bool:
 
 def _emit(places: Places, site: Site) -> None:
     call, shape = site.call, site.call.output.extents
-    sources = [places.view(index, len(shape)) for index in site.operation.reads]
+    sources = [places.stretched(index, shape) for index in site.operation.reads]
     bounds = bounds_of(site)
     result = places.view(site.result)._replace(coding=coding_of(call.output, bounds))
     if _changes_only_sign(site):

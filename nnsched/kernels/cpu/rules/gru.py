@@ -1,4 +1,4 @@
-"""The float GRU, unrolled: a matrix product or two and a unit for each step."""
+"""The float GRU: a matrix product or two and a unit for each step."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def _emit(places: Places, site: Site) -> None:
     weights: Any = site.constant(1)
     bias: Any = site.constant(2)
     size = 4 * batch * units
-    recalled, state = assembler.buffer(3 * size), places[site.source(3)]
+    recalled, state = assembler.buffer(3 * size), places[site.operation.outputs[1]]
 
     def recall(source: int, first: int, stop: int) -> None:
         """These of the three parts."""
@@ -32,7 +32,7 @@ def _emit(places: Places, site: Site) -> None:
         ends = Rows(source, 4 * units), Rows(recalled + 4 * own.start, 12 * units)
         Matrix(packed, own.stop - own.start, units).emit_times_rows(assembler, batch, *ends)
 
-    for step in range(steps):
+    def advance(step: int) -> None:
         to, gates = places[site.result] + step * size, places[site.source()] + 3 * step * size
         unit = Unit(to, gates, recalled, state, batch, units)
         if site.call["reset_after"]:
@@ -43,8 +43,10 @@ def _emit(places: Places, site: Site) -> None:
             assembler.command([[gru_unit(unit, "reset")]], size)
             recall(to, 2, 3)
             assembler.command([[gru_unit(unit, "update")]], size)
-        state = to
-    copy_bytes(assembler, places[site.operation.outputs[1]], state, size)
+        copy_bytes(assembler, state, to, size)
+
+    copy_bytes(assembler, state, places[site.source(3)], size)
+    assembler.repeat(steps, advance)
 
 
 RULES = {"GRU": Rule(_emit, _accepts)}

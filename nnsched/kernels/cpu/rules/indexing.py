@@ -2,9 +2,12 @@
 
 import math
 
-import numpy as np
-
 from nnsched.core.errors import BadDataError
+from nnsched.graph.sizes import (
+    is_fixed,
+    larger,
+    same,
+)
 from nnsched.kernels.cpu.native.moving import Gather, Update, gather, update
 from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.strided import copy_bytes
@@ -22,12 +25,25 @@ def _gather(places: Places, site: Site) -> None:
     shape, index_type = call.shape(data), call.input(indices)
     axis = call.attrs.get("axis", 0) % len(shape)
     depth = index_type.extents[-1] if site.operation.kind == "GATHER_ND" else 1
-    batches = math.prod(index_type.extents[: call.attrs.get("batch_dims", 0)])
-    tables, extents, count = math.prod(shape[:axis]), shape[axis : axis + depth], index_type.size // depth
+    batch_dims = call.attrs.get("batch_dims", 0)
+    batch_dims += len(index_type.extents) * (batch_dims < 0)
+    tables, extents, count = (
+        math.prod(shape[:axis]),
+        shape[axis : axis + depth],
+        math.prod(
+            index_type.extents[batch_dims : len(index_type.extents) - (site.operation.kind == "GATHER_ND")]
+        ),
+    )
     row_bytes = math.prod(shape[axis + depth :]) * call.output.dtype.itemsize
-    geometry = tables, tables // batches, assembler.numbers(extents, "int64"), depth, row_bytes
-    limits = " by ".join(map(str, extents))
-    message = f"{site.operation.origin}: an index is out of range for an extent of {limits}"
+    geometry = (
+        tables,
+        math.prod(shape[batch_dims:axis]),
+        assembler.numbers(extents, "int64"),
+        depth,
+        row_bytes,
+    )
+    limits = f" for an extent of {' by '.join(map(str, extents))}" if is_fixed(*extents) else ""
+    message = f"{site.operation.origin}: an index is out of range{limits}"
 
     def part(start: int, stop: int) -> list[Call]:
         first_index = places[site.source(indices)] + start * depth * index_type.dtype.itemsize
@@ -35,7 +51,7 @@ def _gather(places: Places, site: Site) -> None:
         record = Gather(to, places[site.source(data)], first_index, stop - start, *geometry)
         return [assembler.fallible(gather(record, index_type.dtype.name), lambda _: BadDataError(message))]
 
-    assembler.share(count // batches, call.output.nbytes / 8, part, step=1 if tables == 1 else count)
+    assembler.share(count, call.output.nbytes // 8, part, step=1 if same(tables, 1) else larger(count, 1))
 
 
 def _can_gather(site: Site) -> bool:
@@ -47,18 +63,19 @@ def _update_slice(places: Places, site: Site) -> None:
     call, assembler, result = site.call, places.assembler, places[site.result]
     shape, patch, size = call.shape(), call.shape(1), call.output.dtype.itemsize
     data, source, starts = (places[index] for index in site.operation.reads)
-    room, strides = np.subtract(shape, patch), dense_strides(shape, size)
     # From the last axis that the patch does not fill, its elements are neighbours in the result too.
-    outer = max(np.flatnonzero(room), default=0)
-    offsets = np.ravel(sum(np.ix_(*(np.arange(patch[at]) * strides[at] for at in range(outer)))))
-    axes = assembler.numbers(np.column_stack([room, strides]), "int64"), len(shape)
-    runs = assembler.numbers(offsets, "int64"), len(offsets), math.prod(patch[outer:]) * size
+    outer = max((at for at, extent in enumerate(shape) if not same(extent, patch[at])), default=0)
+    axes = zip(shape, patch, dense_strides(shape, size), strict=True)
+    table = assembler.numbers([each for axis in axes for each in axis], "int64")
+    runs = outer, math.prod(patch[:outer]), math.prod(patch[outer:]) * size
     copy_bytes(assembler, result, data, call.output.nbytes)
-    record = Update(result, source, starts, *axes, *runs)
-    assembler.command([[update(record, call.input(2).dtype.name)]], call.input(1).nbytes / 8)
+    record = Update(result, source, starts, table, len(shape), *runs)
+    assembler.command([[update(record, call.input(2).dtype.name)]], call.input(1).nbytes // 8)
 
 
 RULES = {
-    **dict.fromkeys(("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP"), Rule(_gather, _can_gather)),
+    **dict.fromkeys(
+        ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP"), Rule(_gather, _can_gather, takes_empty=True)
+    ),
     "DYNAMIC_UPDATE_SLICE": Rule(_update_slice, lambda site: site.call.input(2).dtype.kind == "i"),
 }

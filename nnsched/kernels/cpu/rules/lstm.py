@@ -1,10 +1,13 @@
-"""The float LSTM, of one step or unrolled: matrix products and a cell for each step."""
+"""The float LSTM: matrix products and a cell for each step."""
 
 import math
 from typing import Any
 
 import numpy as np
 
+from nnsched.graph.sizes import (
+    same,
+)
 from nnsched.graph.types import Array, Kind
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers import tiles
@@ -14,10 +17,9 @@ from nnsched.kernels.cpu.native.lstm import Cell, lstm_cell
 from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.strided import View, copy_bytes, copying, filling
 from nnsched.kernels.lowering.sites import Site
+from nnsched.kernels.simd.records import Address
 from nnsched.ops.lstm_layer import Lstm, lstm_of
 from nnsched.ops.recurrence import CellActivation
-
-_TILE_ROWS = 8
 
 
 def _accepts(site: Site) -> bool:
@@ -64,34 +66,29 @@ def _emit(places: Places, site: Site) -> None:
     def rows(count: int, width: int) -> Rows:
         return Rows(assembler.buffer(4 * count * width), 4 * width)
 
-    def at_step(index: int, step: int, width: int) -> Rows:
-        if along.time_major or batch == 1:
-            return Rows(places[index] + 4 * step * batch * width, 4 * width)
-        return Rows(places[index] + 4 * step * width, 4 * along.steps * width)
+    def at_step(start: Address, step: int, width: int) -> Rows:
+        if along.time_major or same(batch, 1):
+            return Rows(start + 4 * step * batch * width, 4 * width)
+        return Rows(start + 4 * step * width, 4 * along.steps * width)
 
-    # The inputs of several steps go through their weights together, where they make a full tile.
-    together = math.ceil(_TILE_ROWS / batch) if along.time_major or batch == 1 else 1
-    from_inputs, sums, unprojected = (
-        rows(together * batch, 4 * units),
-        rows(batch, 4 * units),
-        rows(batch, units),
-    )
     sequence, *final = site.operation.outputs
     if site.operation.kind == "LSTM":
         scratch, *final, sequence = site.operation.outputs
         filling(assembler, site.call.output.extents, places.view(scratch), 0).emit(assembler)
+    # The inputs of all the steps go through their weights together.
+    from_inputs, sums, unprojected = (
+        rows(along.steps * batch, 4 * units),
+        rows(batch, 4 * units),
+        rows(batch, units),
+    )
+    all_steps = Rows(places[site.source()], 4 * along.features)
+    inputs.emit_times_rows(assembler, along.steps * batch, all_steps, from_inputs)
     state = places[final[1]] if final else rows(batch, units).address
     copy_bytes(assembler, state, places[site.source(layer.cell_state)], 4 * batch * units)
-    output = Rows(places[site.source(layer.output_state)], 4 * layer.output_size)
-    for step in range(along.steps):
-        if step % together == 0:
-            count = min(together, along.steps - step) * batch
-            inputs.emit_times_rows(
-                assembler, count, at_step(site.source(), step, along.features), from_inputs
-            )
-        addend = from_inputs._replace(address=from_inputs.address + step % together * batch * sums.stride)
-        recurrent.emit_times_rows(assembler, batch, output, sums, addend=addend)
-        output = at_step(sequence, step, layer.output_size)
+
+    def advance(step: int, last: Rows) -> None:
+        addend, output = at_step(from_inputs.address, step, 4 * units), at_step(places[sequence], step, width)
+        recurrent.emit_times_rows(assembler, batch, last, sums, addend=addend)
         hidden = unprojected if projection else output
         record = Cell(sums.address, peepholes, state, *hidden, batch, units, layer.cell_clip or math.inf)
         assembler.command([[lstm_cell(record)]], 8 * batch * units)
@@ -99,10 +96,13 @@ def _emit(places: Places, site: Site) -> None:
             projection.emit_times_rows(
                 assembler, batch, hidden, output, limit=layer.projection_clip or math.inf
             )
+
+    width = layer.output_size
+    advance(0, Rows(places[site.source(layer.output_state)], 4 * width))
+    assembler.repeat(along.steps - 1, lambda at: advance(at + 1, at_step(places[sequence], at, width)))
     if final:
-        to = places.view(final[0])
-        last = View(output.address, (output.stride, 4), to.storage)
-        copying((batch, layer.output_size), to, last).emit(assembler)
+        to, last = places.view(final[0]), at_step(places[sequence], along.steps - 1, width)
+        copying((batch, width), to, View(last.address, (last.stride, 4), to.storage)).emit(assembler)
 
 
 RULES = dict.fromkeys(("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM"), Rule(_emit, _accepts))

@@ -1,39 +1,19 @@
 """Operations that move elements without looking at them."""
 
 import math
-from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from nnsched.graph.types import Array, Extents
+from nnsched.graph.sizes import (
+    same,
+)
+from nnsched.graph.types import Extents
 from nnsched.kernels.cpu.places import Places, Rule
-from nnsched.kernels.cpu.strided import View, copy_bytes, copying, filling, mapping, storage_of
+from nnsched.kernels.cpu.strided import View, copy_bytes, copying, filling, mapping
 from nnsched.kernels.lowering.aliasing import JOINS, RESHAPES, joined_axis
 from nnsched.kernels.lowering.coding import dense_strides
 from nnsched.kernels.lowering.sites import Site, all_real
-from nnsched.memory.pages import address_of
-from nnsched.ops.families import blocks, rearranging
+from nnsched.kernels.lowering.views import SELECTIONS
 from nnsched.ops.families.joining import needs_requantization
 from nnsched.ops.families.padding import Mirror, pad_value, paddings
-from nnsched.ops.registry import signature_of
-from nnsched.ops.signature import Call
-
-_VIEWS: dict[str, Callable[[Call, Array], Array]] = {
-    "DEPTH_TO_SPACE": blocks.depth_to_space_view,
-    "SPACE_TO_DEPTH": blocks.space_to_depth_view,
-    "CHANNEL_SHUFFLE": rearranging.channel_shuffle_view,
-    "TILE": rearranging.tile_view,
-}
-_DEFINED_AS_VIEWS = (
-    "TRANSPOSE",
-    "REVERSE",
-    "BROADCAST_TO",
-    "SLICE",
-    "STRIDED_SLICE",
-    "SPLIT",
-    "SPLIT_V",
-    "UNPACK",
-)
 
 
 def _dense(view: View, shape: Extents) -> View:
@@ -46,37 +26,29 @@ def _reshape(places: Places, site: Site) -> None:
 
 
 def _rearrange(places: Places, site: Site) -> None:
-    """Lets the operation's definition view an array that is never touched, and copies by its strides."""
-    kind, type_ = site.operation.kind, site.call.input()
-    dummy = np.empty(type_.extents, type_.dtype)
-    views = _VIEWS.get(kind, signature_of(kind).reference)(site.call, dummy)
-    for index, view in zip(
-        site.operation.outputs, views if isinstance(views, Sequence) else [views], strict=True
-    ):
-        if not view.size:
-            continue
-        assert np.may_share_memory(view, dummy)
-        source = View(
-            places[site.source()] + address_of(view) - address_of(dummy), view.strides, storage_of(type_)
-        )
-        if not (view.flags.c_contiguous and places.alias(index, source.address)):
-            copying(view.shape, _dense(places.view(index), view.shape), source).emit(places.assembler)
+    whole, selections = places.view(site.source()), SELECTIONS[site.operation.kind](site.call)
+    size = whole.storage.size
+    for index, each in zip(site.operation.outputs, selections, strict=True):
+        source = View(whole.address + each.offset * size, [n * size for n in each.strides], whole.storage)
+        if not (each.is_contiguous and places.alias(index, source.address)):
+            copying(each.shape, _dense(places.view(index), each.shape), source).emit(places.assembler)
 
 
 def _join(places: Places, site: Site) -> None:
     call, whole = site.call, places.view(site.result)
-    outer = math.prod(call.output.extents[: joined_axis(call)])
+    axis = joined_axis(call)
+    outer, row = math.prod(call.output.extents[:axis]), math.prod(call.output.extents[axis:])
     size, offset = whole.storage.size, 0
     for position, index in enumerate(site.operation.reads):
-        shape = outer, call.input(position).size // outer
-        to = whole._replace(address=whole.address + offset, strides=(call.output.nbytes // outer, size))
+        shape = outer, math.prod(call.shape(position)[axis:])
+        to = whole._replace(address=whole.address + offset, strides=(row * size, size))
         offset += shape[1] * size
         if index in places.windows:
             continue
         source = _dense(places.view(index), shape)
         if needs_requantization(call, position):
             mapping("IDENTITY", shape, to, [source]).emit(places.assembler)
-        elif source.address != to.address:
+        elif not same(source.address, to.address):
             copying(shape, to, source).emit(places.assembler)
 
 
@@ -118,8 +90,8 @@ def _along(view: View, axis: int, start: int, step: int = 1) -> View:
 
 RULES = {
     **dict.fromkeys(RESHAPES, Rule(_reshape)),
-    **dict.fromkeys((*_VIEWS, *_DEFINED_AS_VIEWS), Rule(_rearrange)),
-    **dict.fromkeys(JOINS, Rule(_join, _can_join)),
-    **dict.fromkeys(("PAD", "PAD_V2"), Rule(_pad)),
+    **dict.fromkeys(SELECTIONS, Rule(_rearrange)),
+    **dict.fromkeys(JOINS, Rule(_join, _can_join, takes_empty=True)),
+    **dict.fromkeys(("PAD", "PAD_V2"), Rule(_pad, takes_empty=True)),
     "MIRROR_PAD": Rule(_mirror_pad),
 }

@@ -1,15 +1,13 @@
 """Resizing of images."""
 
-import math
-
-import numpy as np
-
-from nnsched.kernels.cpu.native.resize import BLEND_BYTES, Resize, resize
+from nnsched.graph.sizes import (
+    divide_up,
+)
+from nnsched.kernels.cpu.native.resize import BLEND_BYTES, Blends, Resize, list_blends, resize
 from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.lowering.sites import Site, all_real
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.kernel import Call
-from nnsched.ops.families.resize import bilinear_sources, nearest_sources
 
 
 def _emit(places: Places, site: Site) -> None:
@@ -18,14 +16,14 @@ def _emit(places: Places, site: Site) -> None:
     batch, rows, columns, channels = call.output.extents
 
     def blends(axis: int, images: int) -> int:
-        first, second, weight = (
-            bilinear_sources(call, axis) if bilinear else (nearest_sources(call, axis),) * 3
+        inputs, outputs = call.shape()[axis], call.output.extents[axis]
+        table = assembler.buffer(images * outputs * BLEND_BYTES)
+        layout = source.strides[axis], images, source.strides[0]
+        record = Blends(
+            table, inputs, outputs, *layout, call["align_corners"], 0.5 * call["half_pixel_centers"]
         )
-        entries = np.zeros((images, len(first), 3), np.int32)
-        entries[..., :2] = np.column_stack([first, second]) * source.strides[axis]
-        entries[..., :2] += (np.arange(images, dtype=np.int32) * source.strides[0])[:, None, None]
-        entries[..., 2] = weight.astype(np.float32).view(np.int32)
-        return assembler.numbers(entries)
+        assembler.command([[list_blends(record, bilinear)]], 10 * images * outputs)
+        return table
 
     down, across = blends(1, batch), blends(2, 1)
 
@@ -35,7 +33,7 @@ def _emit(places: Places, site: Site) -> None:
         return [resize(Resize(result, source.address, *geometry, to.coding), bilinear, to.storage)]
 
     assembler.share(
-        batch * rows, 10 * batch * rows * columns * math.ceil(channels / target.current().lanes), part
+        batch * rows, 10 * batch * rows * columns * divide_up(channels, target.current().lanes), part
     )
 
 

@@ -1,5 +1,12 @@
 """Rounding to 8 bits, where no dense layer takes it in."""
 
+import math
+
+from nnsched.graph.sizes import (
+    divide_up,
+    larger,
+    smaller,
+)
 from nnsched.kernels.cpu.native.rounding import Extremes, Floats, Round, extremes, round_rows
 from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.lowering.sites import Site
@@ -15,13 +22,15 @@ def extremes_of(places: Places, index: int) -> Floats:
     """A few numbers with the same least and greatest as the tensor. The first call computes them."""
     if index not in places.extremes:
         size, assembler = places.graph.tensors[index].type.size, places.assembler
-        to, starts = assembler.buffer(8 * _PARTS), range(0, size, -(-size // _PARTS))
-        calls = [
-            extremes(Extremes(to + 8 * at, Floats(places[index] + 4 * start, min(starts.step, size - start))))
-            for at, start in enumerate(starts)
-        ]
-        assembler.share(len(calls), 2 * size / target.current().lanes, lambda first, stop: calls[first:stop])
-        places.extremes[index] = to, 2 * len(calls)
+        to, length = assembler.buffer(8 * _PARTS), divide_up(size, _PARTS)
+
+        def part(at: int) -> list[Call]:
+            floats = Floats(places[index] + 4 * at * length, smaller(length, size - at * length))
+            return [extremes(Extremes(to + 8 * at, floats))]
+
+        count = divide_up(size, larger(length, 1))
+        assembler.share_items(count, 2 * size // target.current().lanes, part)
+        places.extremes[index] = to, 2 * count
     return Floats(*places.extremes[index])
 
 
@@ -35,7 +44,11 @@ def _emit(places: Places, site: Site) -> None:
         record = Round(to + 4 * start * length, 4 * length, rows, whole or rows, 1 if whole else stop - start)
         return [round_rows(record, "float32")]
 
-    places.assembler.share(type_.size // length, ROUNDING_CYCLES * type_.size / target.current().lanes, part)
+    places.assembler.share(
+        type_.size if whole else math.prod(type_.extents[:-1]),
+        ROUNDING_CYCLES * type_.size // target.current().lanes,
+        part,
+    )
 
 
 RULES = {"ROUND_TO_8_BITS": Rule(_emit)}

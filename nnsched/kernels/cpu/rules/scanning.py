@@ -2,13 +2,18 @@
 
 import math
 
+from nnsched.graph.sizes import (
+    divide_up,
+    less,
+    same,
+)
 from nnsched.graph.types import Kind
 from nnsched.kernels.cpu.native.scanning import Scan, running_sum
 from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.strided import filling
+from nnsched.kernels.cpu.tasks import Task, when
 from nnsched.kernels.lowering.sites import Site
 from nnsched.kernels.simd import target
-from nnsched.kernels.simd.kernel import Call
 
 
 def _cumsum(places: Places, site: Site) -> None:
@@ -22,13 +27,13 @@ def _cumsum(places: Places, site: Site) -> None:
         edge = to._replace(address=to.address + first, strides=(length * row, dtype.itemsize))
         filling(assembler, (outer, inner), edge, 0).emit(assembler)
 
-    def part(start: int, stop: int) -> list[Call]:
+    def part(start: int, stop: int) -> Task:
         offset = start * length * row + first
         to, source = places[site.result] + offset + skipped * step, places[site.source()] + offset
         record = Scan(to, source, stop - start, length * row, length - skipped, step, inner)
-        return [running_sum(record, dtype.name, inner == 1)] if length > skipped else []
+        return when(less(skipped, length), lambda: [running_sum(record, dtype.name, same(inner, 1))])
 
-    assembler.share(outer, 4 * outer * length * math.ceil(inner / target.current().lanes), part)
+    assembler.share(outer, 4 * outer * length * divide_up(inner, target.current().lanes), part)
 
 
 def _accepts(site: Site) -> bool:

@@ -110,9 +110,13 @@ def _can_combine(site: Site) -> bool:
 
 
 RULES = {
-    "UPDATE_ND": Rule(_update_nd, lambda site: _can_combine(site) and site.call.shape(1)[-1] > 0),
-    "SCATTER_ELEMENTS": Rule(_scatter_elements, _can_combine),
+    "UPDATE_ND": Rule(
+        _update_nd, lambda site: _can_combine(site) and site.call.shape(1)[-1] > 0, takes_empty=True
+    ),
+    "SCATTER_ELEMENTS": Rule(_scatter_elements, _can_combine, takes_empty=True),
     "SCATTER_ND": Rule(
-        _scatter_nd, lambda site: all(map(_can_compute, (site.call.input(1), site.call.output)))
+        _scatter_nd,
+        lambda site: all(map(_can_compute, (site.call.input(1), site.call.output))),
+        takes_empty=True,
     ),
 }

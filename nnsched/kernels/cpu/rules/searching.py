@@ -2,6 +2,10 @@
 
 import math
 
+from nnsched.graph.sizes import (
+    hint_of,
+    same,
+)
 from nnsched.graph.types import Kind
 from nnsched.kernels.cpu.native.searching import Search, Top, best_position, top
 from nnsched.kernels.cpu.places import Places, Rule
@@ -21,29 +25,30 @@ def _position(places: Places, site: Site) -> None:
     shape, (axis,) = site.call.shape(), reduced_axes(site.call)
     outer, length, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
     dtype, index_dtype = site.call.input().dtype, site.call.output.dtype
-    variant = dtype.name, site.operation.kind == "ARGMAX", index_dtype.name, inner == 1
+    variant = dtype.name, site.operation.kind == "ARGMAX", index_dtype.name, same(inner, 1)
 
     def part(start: int, stop: int) -> list[Call]:
         to = places[site.result] + start * inner * index_dtype.itemsize
         source = places[site.source()] + start * length * inner * dtype.itemsize
         return [best_position(Search(to, source, stop - start, length, inner), *variant)]
 
-    places.assembler.share(outer, outer * (20 + 6 * length * inner / target.current().lanes), part)
+    places.assembler.share(outer, outer * (20 + 6 * length * inner // target.current().lanes), part)
 
 
 def _top(places: Places, site: Site) -> None:
     call, length, k = site.call, site.call.shape()[-1], site.call["k"]
     tensors = *site.operation.outputs, site.source()
-    rows, heap = call.output.size // k, places.assembler.scratch(8 * k)
+    rows, heap = math.prod(call.shape()[:-1]), places.assembler.scratch(8 * k)
     variant = call.input().dtype.name, call.outputs[1].dtype.name, bool(call["lower_index_first"])
 
     def part(start: int, stop: int) -> list[Call]:
         values, indices, source = (
-            places[index] + start * site.graph.tensors[index].type.nbytes // rows for index in tensors
+            places[index] + start * type_.extents[-1] * type_.dtype.itemsize
+            for index, type_ in zip(tensors, site.graph.types(tensors), strict=True)
         )
         return [top(Top(values, indices, source, heap, stop - start, length, k), *variant)]
 
-    places.assembler.share(rows, rows * (4 * length + 40 * k * math.log2(length)), part)
+    places.assembler.share(rows, rows * (4 * length + 40 * k * hint_of(length).bit_length()), part)
 
 
 RULES = {

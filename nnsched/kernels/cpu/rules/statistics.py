@@ -3,12 +3,18 @@
 import itertools
 import math
 
-import numpy as np
-
+from nnsched.graph.sizes import (
+    divide_up,
+    less,
+    same,
+    smaller,
+    surely,
+)
 from nnsched.graph.types import Kind, TensorType
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.native.normalize import Rows, softmax, unit_length
-from nnsched.kernels.cpu.native.statistics import Pool, Reduce, pool, reduce_columns, reduce_rows
+from nnsched.kernels.cpu.native.statistics import Pool, Reduce, Windows, pool, reduce_columns, reduce_rows
+from nnsched.kernels.cpu.native.totals import Total, total
 from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.strided import View, view_of
 from nnsched.kernels.lowering.coding import coding_of
@@ -32,13 +38,21 @@ _REDUCTIONS = {
 
 
 def _vectors(elements: int) -> int:
-    return math.ceil(elements / target.current().lanes)
+    return divide_up(elements, target.current().lanes)
 
 
 def _reduce(assembler: Assembler, name: str, to: View, source: View, shape: tuple[int, int, int]) -> None:
     """Along the middle axis of the shape."""
     outer, length, inner = shape
-    kernel = reduce_rows if inner == 1 else reduce_columns
+
+    def of_integers(start: int, stop: int) -> list[Call]:
+        ends = to.address + 8 * start * inner, source.address + 8 * start * length * inner
+        return [total(Total(*ends, stop - start, length, inner), name)]
+
+    if source.storage.dtype == "int64":
+        assembler.share(outer, 2 * outer * length * inner, of_integers)
+        return
+    kernel = reduce_rows if same(inner, 1) else reduce_columns
 
     def part(first: int, count: int, column: int, width: int) -> list[Call]:
         result = to.address + (first * inner + column) * to.storage.size
@@ -46,13 +60,17 @@ def _reduce(assembler: Assembler, name: str, to: View, source: View, shape: tupl
         record = Reduce(result, terms, count, length, inner, width, source.coding, to.coding)
         return [kernel(record, name, source.storage, to.storage)]
 
-    cycles = 4 * outer * (_vectors(length) if inner == 1 else length * _vectors(inner))
-    if outer > 1:
+    cycles = 4 * outer * (_vectors(length) if same(inner, 1) else length * _vectors(inner))
+    if not same(outer, 1):
         assembler.share(outer, cycles, lambda start, stop: part(start, stop - start, 0, inner))
     else:
         assembler.share(
             inner, cycles, lambda start, stop: part(0, 1, start, stop - start), target.current().lanes
         )
+
+
+def _has_long_integers(site: Site) -> bool:
+    return site.call.input().kind is site.call.output.kind is Kind.INT64 and site.operation.kind != "MEAN"
 
 
 def _reduction(places: Places, site: Site) -> None:
@@ -67,7 +85,7 @@ def _reduction(places: Places, site: Site) -> None:
         start, stop = run[0], run[-1] + 1
         outer, length, inner = math.prod(shape[:start]), math.prod(shape[start:stop]), math.prod(shape[stop:])
         del shape[start:stop]
-        partial = TensorType(Kind.FLOAT32, (outer, inner))
+        partial = TensorType(Kind.INT64 if _has_long_integers(site) else Kind.FLOAT32, (outer, inner))
         to = view_of(places.assembler.buffer(partial.nbytes), partial) if left else places.view(site.result)
         _reduce(places.assembler, _REDUCTIONS[site.operation.kind], to, source, (outer, length, inner))
         source = to
@@ -75,26 +93,24 @@ def _reduction(places: Places, site: Site) -> None:
 
 def _pooling(places: Places, site: Site) -> None:
     call, assembler, name = site.call, places.assembler, POOLS[site.operation.kind]
-    (batch, height, width, channels), (down, across) = call.shape(), pool_sweeps(call)
+    (batch, height, width, channels), sweeps = call.shape(), pool_sweeps(call)
     source = places.view(site.source())
     to = places.view(site.result)._replace(coding=coding_of(call.output, activation_range(call)))
-    windows = [np.column_stack(sweep.bounds()) for sweep in (down, across)]
-    if [each.tolist() for each in windows] == [[[0, height]], [[0, width]]]:
+    if all(
+        same(each.target, 1) and surely(less(each.before + each.source - 1, each.taps)) for each in sweeps
+    ):
         _reduce(assembler, name, to, source, (batch, height * width, channels))
         return
-    # The batch is one tall image, whose windows do not cross from one picture to the next.
-    rows = assembler.numbers(np.add.outer(np.arange(batch) * height, windows[0]))
-    columns, pixel_bytes = assembler.numbers(windows[1]), channels * to.storage.size
+    down, across = (Windows(each.source, each.target, each.taps, each.stride, each.before) for each in sweeps)
 
     def part(start: int, stop: int) -> list[Call]:
-        result = to.address + start * across.target * pixel_bytes
-        geometry = rows + 8 * start, stop - start, columns, across.target, channels, width * pixel_bytes
-        return [pool(Pool(result, source.address, *geometry, source.coding, to.coding), name, to.storage)]
+        record = Pool(
+            to.address, source.address, start, stop, down, across, channels, source.coding, to.coding
+        )
+        return [pool(record, name, to.storage)]
 
-    taps = min(down.taps, height) * min(across.taps, width)
-    assembler.share(
-        batch * down.target, batch * down.target * across.target * _vectors(channels) * (8 + 3 * taps), part
-    )
+    rows, taps = batch * down.outputs, smaller(down.taps, height) * smaller(across.taps, width)
+    assembler.share(rows, rows * across.outputs * _vectors(channels) * (8 + 3 * taps), part)
 
 
 def _normalization(places: Places, site: Site) -> None:
@@ -112,12 +128,12 @@ def _normalization(places: Places, site: Site) -> None:
             return [unit_length(record, source.storage, to.storage)]
         return [softmax(record, kind == "LOG_SOFTMAX", source.storage, to.storage)]
 
-    rows = call.output.size // length
+    rows = math.prod(call.shape()[:-1])
     places.assembler.share(rows, rows * (60 + 20 * _vectors(length)), part)
 
 
 RULES = {
-    **dict.fromkeys(_REDUCTIONS, Rule(_reduction, all_real)),
+    **dict.fromkeys(_REDUCTIONS, Rule(_reduction, lambda site: all_real(site) or _has_long_integers(site))),
     **dict.fromkeys(POOLS, Rule(_pooling, all_real)),
     **dict.fromkeys(NORMALIZATIONS, Rule(_normalization, all_real)),
 }

@@ -1,11 +1,7 @@
 """Operations that move elements without looking at them."""
 
 import math
-from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from nnsched.graph.types import Array
 from nnsched.kernels.cuda.assembler import STATUS, Assembler, Rule
 from nnsched.kernels.cuda.native.elementwise import THREADS, Gather, gather
 from nnsched.kernels.cuda.native.language import divisor
@@ -13,39 +9,24 @@ from nnsched.kernels.cuda.native.tensors import QUAD, Tensor
 from nnsched.kernels.cuda.views import View, bits_of, convert, copy, dense, fill, unless_real, view_of
 from nnsched.kernels.lowering.aliasing import JOINS, RESHAPES, joined_axis
 from nnsched.kernels.lowering.sites import Site
-from nnsched.memory.pages import address_of
-from nnsched.ops.families import blocks, rearranging
+from nnsched.kernels.lowering.views import SELECTIONS
 from nnsched.ops.families.joining import needs_requantization
 from nnsched.ops.families.padding import Mirror, pad_value, paddings
-from nnsched.ops.registry import signature_of
-from nnsched.ops.signature import Call
-
-_VIEWS: dict[str, Callable[[Call, Array], Array]] = {
-    "DEPTH_TO_SPACE": blocks.depth_to_space_view,
-    "SPACE_TO_DEPTH": blocks.space_to_depth_view,
-    "CHANNEL_SHUFFLE": rearranging.channel_shuffle_view,
-    "TILE": rearranging.tile_view,
-}
-_SLICES = "SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK"
 
 
 def _rearrange(assembler: Assembler, site: Site) -> None:
-    """Lets the operation's definition view an array that is never touched, and copies by its strides."""
-    kind, type_ = site.operation.kind, site.call.input()
-    dummy = np.empty(type_.extents, type_.dtype)
-    views = _VIEWS.get(kind, signature_of(kind).reference)(site.call, dummy)
-    for index, view in zip(
-        site.operation.outputs, views if isinstance(views, Sequence) else [views], strict=True
-    ):
-        assert np.may_share_memory(view, dummy)
-        offset = address_of(view) - address_of(dummy)
-        if view.flags.c_contiguous and not offset:
+    type_, selections = site.call.input(), SELECTIONS[site.operation.kind](site.call)
+    for index, each in zip(site.operation.outputs, selections, strict=True):
+        if each.is_contiguous and not each.offset:
             assembler.alias(index, site.source())
         else:
-            source = View(
-                assembler[site.source()] + offset, type_, [n // view.itemsize for n in view.strides]
+            start = assembler[site.source()] + each.offset * type_.dtype.itemsize
+            copy(
+                assembler,
+                each.shape,
+                dense(assembler[index], type_, each.shape),
+                View(start, type_, each.strides),
             )
-            copy(assembler, view.shape, dense(assembler[index], type_, view.shape), source)
 
 
 def _join(assembler: Assembler, site: Site) -> None:
@@ -119,7 +100,7 @@ def _gather_objection(site: Site) -> str | None:
 
 RULES = {
     **dict.fromkeys(RESHAPES, Rule(lambda assembler, site: assembler.alias(site.result, site.source()))),
-    **dict.fromkeys((*_VIEWS, *_SLICES, "TRANSPOSE", "REVERSE", "BROADCAST_TO"), Rule(_rearrange)),
+    **dict.fromkeys(SELECTIONS, Rule(_rearrange)),
     **dict.fromkeys(
         JOINS, Rule(_join, lambda site: unless_real(site) if site.call.output.kind.is_quantized else None)
     ),

@@ -1,10 +1,14 @@
 """Operations that are a few elementwise steps and reductions."""
 
+import math
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
+from nnsched.graph.sizes import (
+    is_fixed,
+)
 from nnsched.graph.types import Kind, TensorType
 from nnsched.kernels.lowering.decompositions.decomposer import FLOAT, Decomposer, Decomposition
 from nnsched.kernels.lowering.decompositions.movement import sliced
@@ -60,14 +64,21 @@ def _integer_reduction(kind: str, decomposer: Decomposer, site: Site) -> bool:
     if source.kind.is_float or source.kind.is_quantized:
         return False
     totals = decomposer.convert(site.source(), TensorType(Kind.INT64, None))
-    for axis in reduced_axes(site.call):
+    axes, name = reduced_axes(site.call), site.operation.kind
+    if not is_fixed(*(source.extents[axis] for axis in axes)):  # Then it needs a kernel, if only for INT64.
+        if source.kind is result.kind is Kind.INT64 and name != "MEAN":
+            return False
+        totals = decomposer.add(
+            "REDUCE_SUM" if name == "MEAN" else name, totals, axes=tuple(axes), keep_dims=1
+        )
+    for axis in axes:
         while (extent := decomposer.type(totals).extents[axis]) > 1:
             half, whole = extent // 2, [slice(None)] * axis
             ends = (sliced(decomposer, totals, *whole, end) for end in (slice(half), slice(-half, None)))
             middle = [sliced(decomposer, totals, *whole, slice(half, -half))] if extent % 2 else []
             totals = decomposer.add("CONCATENATION", decomposer.add(kind, *ends), *middle, axis=axis)
-    if site.operation.kind == "MEAN":
-        count = decomposer.constant(np.array(source.size // result.size, np.int64))
+    if name == "MEAN":
+        count = decomposer.integer(math.prod(source.extents[axis] for axis in axes), Kind.INT64)
         totals = decomposer.add("DIV", totals, count, truncate=True)
     decomposer.convert(decomposer.add("RESHAPE", totals, shape=result.extents), site.result)
     return True

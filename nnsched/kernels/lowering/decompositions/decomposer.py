@@ -7,10 +7,15 @@ from typing import Any
 import numpy as np
 
 from nnsched.graph.graph import Graph, Operation, Tensor
+from nnsched.graph.sizes import (
+    is_fixed,
+)
 from nnsched.graph.types import Array, Kind, TensorType
 from nnsched.kernels.lowering.sites import Site, is_workable
 from nnsched.ops.calls import make_call, output_types
+from nnsched.ops.contents import objects
 from nnsched.ops.registry import signature_of
+from nnsched.ops.tracing import SizeTensor
 
 FLOAT = TensorType(Kind.FLOAT32, None)
 
@@ -47,6 +52,13 @@ class Decomposer:
     def constant(self, value: Array) -> int:
         """Of plain numbers."""
         return self.tensor(TensorType(Kind[value.dtype.name.upper()], value.shape), value)
+
+    def integer(self, value: int, kind: Kind) -> int:
+        """A scalar, whose value may be an open size."""
+        if is_fixed(value):
+            return self.constant(np.array(value, kind.dtype))
+        self.tensors.append(SizeTensor(TensorType(kind, ()), sizes=objects([value], ())))
+        return len(self.tensors) - 1
 
     def number(self, value: float) -> int:
         return self.constant(np.array(value, np.float32))

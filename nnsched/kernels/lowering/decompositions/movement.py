@@ -1,15 +1,21 @@
 """Operations that are a few reshapes, transposes, slices and gathers."""
 
+import operator
 from collections.abc import Sequence
 
 import numpy as np
 
 from nnsched.graph.quantization import scales
+from nnsched.graph.sizes import (
+    agree,
+    same,
+)
 from nnsched.graph.types import Kind, TensorType
 from nnsched.kernels.lowering.decompositions.decomposer import FLOAT, Decomposer, Decomposition
 from nnsched.kernels.lowering.decompositions.layouts import channels_last
 from nnsched.kernels.lowering.sites import Site, all_real
 from nnsched.ops.families.resize import nearest_sources
+from nnsched.ops.families.slicing import start_and_count
 from nnsched.ops.movement import axis_of, replaced, zero_of
 from nnsched.ops.signature import Call
 
@@ -17,14 +23,17 @@ Margins = Sequence[tuple[int, int]]
 
 
 def padded(decomposer: Decomposer, index: int, margins: Margins) -> int:
-    return decomposer.add("PAD", index, paddings=tuple(margins)) if np.any(margins) else index
+    is_idle = all(same(amount, 0) for pair in margins for amount in pair)
+    return index if is_idle else decomposer.add("PAD", index, paddings=tuple(margins))
 
 
 def sliced(decomposer: Decomposer, index: int, *slices: slice) -> int:
-    """Along the first axes."""
+    """Along the first axes, and forwards."""
     shape = decomposer.type(index).extents
     slices += (slice(None),) * (len(shape) - len(slices))
-    begin, end, strides = zip(*map(slice.indices, slices, shape), strict=True)
+    begin, counts = zip(*map(start_and_count, slices, shape), strict=True)
+    strides = tuple(each.step or 1 for each in slices)
+    end = tuple(start + count * step for start, count, step in zip(begin, counts, strides, strict=True))
     return decomposer.add("STRIDED_SLICE", index, begin=begin, end=end, strides=strides)
 
 
@@ -55,7 +64,7 @@ def _batch_to_space(decomposer: Decomposer, site: Site) -> bool:
     split, axes = decomposer.add("RESHAPE", site.source(), shape=(*block, -1, *counts, depth)), len(block)
     spatial = _interleaved(range(axes + 1, 2 * axes + 1), range(axes))
     blocks = decomposer.add("TRANSPOSE", split, perm=(axes, *spatial, 2 * axes + 1))
-    whole = decomposer.add("RESHAPE", blocks, shape=(-1, *np.multiply(counts, block).tolist(), depth))
+    whole = decomposer.add("RESHAPE", blocks, shape=(-1, *map(operator.mul, counts, block), depth))
     begin = 0, *(before for before, _ in margins_of(site.call, "crops")), 0
     decomposer.add("SLICE", whole, to=site.result, begin=begin, size=site.call.output.extents)
     return True
@@ -93,8 +102,10 @@ def _gather_elements(decomposer: Decomposer, site: Site) -> bool:
     (data, indices), shape, axis = site.operation.reads, site.call.shape(1), axis_of(site.call)
     extent, last = site.call.shape()[axis], len(shape) - 1
     within = replaced(shape, axis, extent)
-    data = data if within == site.call.shape() else sliced(decomposer, data, *map(slice, within))
-    zero, count = (decomposer.constant(np.array(each, site.call.input(1).dtype)) for each in (0, extent))
+    data = (
+        data if all(map(agree, within, site.call.shape())) else sliced(decomposer, data, *map(slice, within))
+    )
+    zero, count = (decomposer.integer(each, site.call.input(1).kind) for each in (0, extent))
     negative = decomposer.add("LESS", indices, zero, to=TensorType(Kind.BOOL, None))
     indices = decomposer.add(
         "SELECT", negative, decomposer.add("ADD", indices, count), indices, to=site.call.input(1)

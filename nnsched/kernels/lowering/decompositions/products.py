@@ -1,11 +1,15 @@
 """Convolutions and matrix products that are not plain layers."""
 
 import itertools
-import math
 from dataclasses import replace
 
 import numpy as np
 
+from nnsched.graph.sizes import (
+    all_same,
+    divide_up,
+    larger,
+)
 from nnsched.graph.types import ChannelScales, Extents, Kind
 from nnsched.kernels.lowering.decompositions.decomposer import FLOAT, Decomposer, Decomposition
 from nnsched.kernels.lowering.decompositions.layouts import channels_last
@@ -61,7 +65,7 @@ def _transposed_convolution(decomposer: Decomposer, site: Site) -> bool:
     )
     spread = decomposer.add("TRANSPOSE", spread, perm=(0, 1, 3, 2, 4))
     whole: Extents = batch, rows * down.stride, columns * across.stride, shape.outputs
-    if whole == shape.output_shape and down.before == across.before == 0:
+    if all_same((*whole, down.before, across.before), (*shape.output_shape, 0, 0)):
         decomposer.add("RESHAPE", spread, to=site.result, shape=whole)
     else:
         begin = 0, down.before, across.before, 0
@@ -78,10 +82,10 @@ def _transposed_convolution(decomposer: Decomposer, site: Site) -> bool:
 def _blocks(sweep: Sweep) -> tuple[int, int, int]:
     """Along one axis, the plain convolution's taps and its padding before and after."""
     taps, blocks = (
-        math.ceil(sweep.taps / sweep.stride),
-        math.ceil((sweep.before + sweep.source) / sweep.stride),
+        divide_up(sweep.taps, sweep.stride),
+        divide_up(sweep.before + sweep.source, sweep.stride),
     )
-    return taps, taps - 1, max(0, blocks - sweep.target)
+    return taps, taps - 1, larger(0, blocks - sweep.target)
 
 
 def _matmul(decomposer: Decomposer, site: Site) -> bool:

@@ -1,0 +1,99 @@
+"""Commands whose sizes are still symbols. Binding them to values takes only some integer arithmetic."""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+
+from nnsched.graph.types import Array, TensorType
+from nnsched.kernels.cpu.commands import REGISTERS, Code, CommandBuffer, FramePool
+from nnsched.kernels.cpu.native.interpreter import Script, interpret
+from nnsched.kernels.simd.records import BUFFER_SHIFT, SCRATCH
+from nnsched.memory import pages
+
+_MOST_SCRATCH_BYTES = 2**31
+"""Tables of pixels hold offsets in 32 bits."""
+_SMALL_FRAME_BYTES = 256 << 10
+
+
+@dataclass(frozen=True, eq=False)
+class Template:
+    """Registers are named by their numbers here."""
+
+    code: Code
+    inputs: tuple[TensorType, ...]
+    outputs: tuple[TensorType, ...]
+    registers: Array
+    symbols: Mapping[int, int]
+    """The register of each symbol that it needs, by the symbol's number."""
+    prologue: Array | None
+    """A script that checks the guards, and fills in the other registers."""
+    local_bytes: int
+    """The scratch that the scripts themselves use."""
+    shapes: Sequence[Sequence[int]]
+    """The registers with the extents of each input, and then of each output."""
+    totals: Sequence[int]
+    """Those with the bytes of the arena, the scratch and the tables, and the cycles."""
+    frames: FramePool
+    _last: list[tuple[list[int], CommandBuffer]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.prologue is not None:
+            _interpreter()
+
+    @property
+    def own_bytes(self) -> int:
+        prologue = 0 if self.prologue is None else self.prologue.nbytes
+        return self.registers.nbytes + prologue + sum(each.nbytes for each in self.code.arrays)
+
+    def bind(self, values: Mapping[int, int]) -> CommandBuffer | None:
+        """Gives None if the symbols' values fail a guard, or lead to sizes that are too large."""
+        sizes = [values[number] for number in self.symbols]
+        for known, last in self._last:
+            if known == sizes:
+                return last
+        if commands := self._bound(sizes):
+            self._last[:] = [(sizes, commands)]
+        return commands
+
+    def _bound(self, sizes: Sequence[int]) -> CommandBuffer | None:
+        registers = self.registers
+        if self.prologue is not None:
+            registers = registers.copy()
+            for register, size in zip(self.symbols.values(), sizes, strict=True):
+                registers[register] = size
+            registers[REGISTERS >> BUFFER_SHIFT] = start = pages.address_of(registers)
+            registers[0] = pages.address_of(self.prologue)
+            record, locals_ = np.array(_PROLOGUE), np.empty(self.local_bytes, np.uint8)
+            if _interpreter()(pages.address_of(record), start, pages.address_of(locals_)):
+                return None
+            registers[0] = registers[REGISTERS >> BUFFER_SHIFT] = 0
+        words = registers.data
+        arena_bytes, scratch_bytes, table_bytes, cycles = (words[each] for each in self.totals)
+        scratch_bytes += self.local_bytes + table_bytes
+        if self.symbols and scratch_bytes > _MOST_SCRATCH_BYTES:
+            return None
+        forms = [
+            (tuple([words[each] for each in shape]), type_.dtype)
+            for shape, type_ in zip(self.shapes, (*self.inputs, *self.outputs), strict=True)
+        ]
+        is_small = not self.symbols and arena_bytes + self.code.threads * scratch_bytes < _SMALL_FRAME_BYTES
+        frames = FramePool() if is_small else self.frames
+        return CommandBuffer(
+            self.code, registers, forms, len(self.inputs), arena_bytes, scratch_bytes, cycles, frames
+        )
+
+
+_PROLOGUE = Script(0, REGISTERS, SCRATCH, 0)
+"""While it runs, it is itself the buffer that otherwise stands for none."""
+
+
+@cache
+def _entry(address: int) -> Callable[[int, int, int], int]:
+    return ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 4)(address)  # Giving up the GIL could cost milliseconds.
+
+
+def _interpreter() -> Callable[[int, int, int], int]:
+    return _entry(interpret.address(Script))
