@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from nnsched.graph.graph import Graph
-from nnsched.graph.sizes import Algebra, Size, number_of
+from nnsched.graph.sizes import Algebra, Size, identity_of, number_of
 from nnsched.graph.types import Shape, is_known
 
 Sample = tuple[Shape, ...]
@@ -69,16 +69,29 @@ class ShapeHistory:
         )
 
 
-def match(pattern: Pattern, sample: Sequence[Shape]) -> dict[int, int] | None:
-    """The value of each symbol by its number, or None if the sample does not fit."""
-    known: dict[int, int] = {}
-    for wanted, shape in zip(pattern, sample, strict=True):
-        if wanted is None or shape is None or len(wanted) != len(shape):
-            if wanted is not shape:
-                return None
-            continue
-        for extent, size in zip(wanted, shape, strict=True):
-            assert size is not None
-            if size != (known.setdefault(number_of(extent), size) if type(extent) is Size else extent):
-                return None
-    return known
+class Matcher:
+    """Finds the values of a pattern's symbols. A decoder has dozens of like inputs, which cost it little."""
+
+    def __init__(self, pattern: Pattern) -> None:
+        firsts: dict[object, int] = {}
+        self._like = [
+            firsts.setdefault(shape and tuple(identity_of(n) for n in shape if n is not None), at)
+            for at, shape in enumerate(pattern)
+        ]
+        self._distinct = [(at, pattern[at]) for at in firsts.values()]
+
+    def __call__(self, sample: Sequence[Shape]) -> dict[int, int] | None:
+        """The value of each symbol by its number, or None if the sample does not fit."""
+        if [*map(sample.__getitem__, self._like)] != [*sample]:
+            return None
+        known: dict[int, int] = {}
+        for at, wanted in self._distinct:
+            if wanted is None or (shape := sample[at]) is None or len(wanted) != len(shape):
+                if wanted is not sample[at]:
+                    return None
+                continue
+            for extent, size in zip(wanted, shape, strict=True):
+                assert size is not None
+                if size != (known.setdefault(number_of(extent), size) if type(extent) is Size else extent):
+                    return None
+        return known

@@ -10,7 +10,7 @@ from nnsched.core.errors import BadDataError
 from nnsched.graph.graph import Graph
 from nnsched.graph.sizes import Algebra, evaluate, identity_of
 from nnsched.graph.types import TensorType
-from nnsched.ops.patterns import Pattern, Sample, ShapeHistory, match
+from nnsched.ops.patterns import Matcher, Sample, ShapeHistory
 from nnsched.ops.tracing import Tracer
 
 _MOST_RULES = 8
@@ -18,13 +18,13 @@ _MOST_RULES = 8
 
 @dataclass(frozen=True)
 class _Rule:
-    pattern: Pattern
+    match: Matcher
     guards: Sequence[int]
     groups: Sequence[tuple[TensorType, Sequence[int]]]
     """Each type, and the tensors that have it."""
 
     def types(self, sample: Sample) -> dict[int, TensorType] | None:
-        if (known := match(self.pattern, sample)) is None:
+        if (known := self.match(sample)) is None:
             return None
         if not all(evaluate(guard, known) for guard in self.guards):
             return None
@@ -68,4 +68,4 @@ class ShapeRules:
             extents = None if type_.shape is None else tuple(map(identity_of, type_.extents))
             groups.setdefault((type_.with_shape(None), extents), (type_, []))[1].append(index)
         algebra.forget()
-        return _Rule(pattern, algebra.take_guards(), list(groups.values()))
+        return _Rule(Matcher(pattern), algebra.take_guards(), list(groups.values()))

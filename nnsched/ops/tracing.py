@@ -34,6 +34,12 @@ Place = Hashable
 """Names one point at which a run reads sizes, in a way that is the same in every trace of a graph."""
 Readings = Mapping[Place, tuple[int, ...]]
 
+SWITCH: Place = "switch"
+"""Where the first input that is an IF's condition is read. A trace with open shapes follows one arm only.
+
+A merged decoder, which has one arm for its prompt and one for later tokens, is then as fast as a split one.
+"""
+
 _GUESS = 48
 """The hint for a size that depends on data, until a run has shown one."""
 
@@ -148,6 +154,7 @@ class Tracer:
         """For the tensors that have been read, or whose elements are sizes."""
         self._taken: dict[Place, tuple[int, ...]] = {}
         self._examples: Mapping[int | None, Array | None] = {}
+        self._switches: Container[int | None] = ()
         self._allowance = 0
 
     def trace(
@@ -163,6 +170,7 @@ class Tracer:
         """
         inputs = self.inputs(graph, shapes, values)
         self._examples = dict(zip(inputs, examples, strict=False))
+        self._switches = () if all(is_fixed(*shape or ()) for shape in shapes) else inputs
         main = self._body(graph, inputs, is_main=True)
         return Trace(self.tensors, tuple(-1 if each is None else each for each in inputs), main, self._taken)
 
@@ -239,6 +247,7 @@ class Tracer:
     def _body(self, graph: Graph, inputs: Sequence[int | None], *, is_main: bool = False) -> Body:
         if not is_main:
             self._then(None)
+            self._switches = ()  # Inputs are read before anything runs, so not from within an arm or a loop.
         outer = self._stages, dict(self._contents), dict(self.algebra.aliases)
         stages = self._stages = [Piece()]
         outputs = None
@@ -446,6 +455,10 @@ class Tracer:
             (operation.attrs["then_branch"], operation.attrs["else_branch"]),
         )
         _require_single(self._type(condition))
+        is_switch = condition in self._switches and may_hold_sizes(self._type(condition))
+        if is_switch and self._contents_of(condition) is None:
+            self._switches = ()
+            self._read(condition, SWITCH)
         if (truth := self._contents_of(condition)) is not None:
             return self._walk(graphs[not truth.item()], inputs)
         first, second = (self._body(each, inputs) for each in graphs)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ class Room:
     """The bytes of padding that follow."""
 
 
+@lru_cache(64)
 def room_for(dtype: np.dtype[Any], shape: Extents, preference: MemoryPreference) -> Room:
     length = math.prod(shape) * dtype.itemsize
     return Room(dtype, shape, preference.alignment, length, -length % preference.padding)

@@ -68,7 +68,11 @@ class _Linker:
         self._store_arrays()
         placed, arena_bytes = self._lay_out_arena()
         sizing = self._size_scratch()
-        shapes = [[prologue.operand(n) // 8 for n in type_.extents] for type_ in (*inputs, *outputs)]
+        forms = [
+            (tuple(prologue.operand(n) // 8 for n in type_.extents), type_.dtype)
+            for type_ in (*inputs, *outputs)
+        ]
+        numbers = {form: at for at, form in enumerate(dict.fromkeys(forms))}
         cycles = sum(command.cycles for command in self._commands)
         totals = [prologue.operand(arena_bytes), self._scratch, self._tables, prologue.operand(cycles)]
         calls, scripts = (np.frombuffer(each, np.uint8) for each in (self._calls, self._scripts))
@@ -94,15 +98,15 @@ class _Linker:
         prologue.words += sizing.words
         return Template(
             code=code,
-            inputs=inputs,
-            outputs=outputs,
+            input_count=len(inputs),
             registers=values,
             symbols={number: operand // 8 for number, operand in registers.symbols.items()},
             prologue=np.frombuffer(prologue.code(), np.uint8) if prologue.words else None,
             local_bytes=round_up(
                 max(self._local_bytes, sizing.local_bytes * bool(sizing.words)), pages.ALIGNMENT
             ),
-            shapes=shapes,
+            forms=list(numbers),
+            form_numbers=[numbers[form] for form in forms],
             totals=[operand // 8 for operand in totals],
             frames=self._context.frames,
         )

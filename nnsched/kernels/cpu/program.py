@@ -19,10 +19,10 @@ from nnsched.kernels.cpu.schedule import Schedule, scheduled
 from nnsched.kernels.cpu.template import Template
 from nnsched.model.optimize.passes import recognized
 from nnsched.ops.inference import fold_constants, with_shapes
-from nnsched.ops.patterns import Pattern, Sample, ShapeHistory, match
+from nnsched.ops.patterns import Matcher, Pattern, Sample, ShapeHistory
 from nnsched.ops.reference import run_graph
 from nnsched.ops.signature import Environment
-from nnsched.ops.tracing import Place, Readings, Tracer, fixed_parameters, sizes_in
+from nnsched.ops.tracing import SWITCH, Place, Readings, Tracer, fixed_parameters, sizes_in
 
 _BYTES_PER_TENSOR, _BYTES_PER_ATOM, _BYTES_PER_BINDING = 500, 4000, 64 << 10
 """Rough sizes of the Python objects. The last is generous, which keeps the bindings few."""
@@ -60,8 +60,12 @@ class Variant:
     def is_fixed(self) -> bool:
         return all(is_fixed(*shape or ()) for shape in self.pattern)
 
+    @cached_property
+    def _match(self) -> Matcher:
+        return Matcher(self.pattern)
+
     def symbols(self, inputs: Inputs) -> dict[int, int] | None:
-        known = match(self.pattern, [None if array is None else array.shape for array in inputs])
+        known = self._match([None if array is None else array.shape for array in inputs])
         for at, numbers in self.reads.items():
             if known is not None and (array := inputs[at]) is not None:
                 known.update(zip(numbers, sizes_in(array), strict=True))
@@ -94,7 +98,7 @@ class Program:
             # The open variant goes first, since it decides how the weights are packed for all.
             if example := self._history.example():
                 with suppress(BadDataError):  # It is only a guess.
-                    self._trace(partial(self._history.pattern, example), (), {}, (), _never, is_pinned=True)
+                    self._warm_open(partial(self._history.pattern, example))
             if self._history.expects_stored_shape(has_other=bool(self._variants)):
                 variant = self._trace(lambda _: stored, (), {}, (), _never, is_pinned=True)
                 self._expect(variant, stored)
@@ -103,6 +107,11 @@ class Program:
         if not any(each.is_complete for each in schedules):
             interpreted += [each for each in self.graph.operations if each.kind not in native_kinds()]
         return list(dict.fromkeys(operation.origin for operation in interpreted))
+
+    def _warm_open(self, make_pattern: Callable[[Algebra], Pattern]) -> None:
+        """A switch gets a variant for each of its two values."""
+        if SWITCH in self._trace(make_pattern, (), {}, (), _never, is_pinned=True).readings:
+            self._trace(make_pattern, (), {SWITCH: (0,)}, (), _never, is_pinned=True)
 
     def _expect(self, variant: Variant, shapes: Sample) -> None:
         """What the stored shape needs is kept for good."""

@@ -4,10 +4,11 @@ import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 import numpy as np
 
-from nnsched.graph.types import Array, TensorType
+from nnsched.graph.types import Array
 from nnsched.kernels.cpu.commands import REGISTERS, Code, CommandBuffer, FramePool
 from nnsched.kernels.cpu.native.interpreter import Script, interpret
 from nnsched.kernels.simd.records import BUFFER_SHIFT, SCRATCH
@@ -23,8 +24,7 @@ class Template:
     """Registers are named by their numbers here."""
 
     code: Code
-    inputs: tuple[TensorType, ...]
-    outputs: tuple[TensorType, ...]
+    input_count: int
     registers: Array
     symbols: Mapping[int, int]
     """The register of each symbol that it needs, by the symbol's number."""
@@ -32,8 +32,10 @@ class Template:
     """A script that checks the guards, and fills in the other registers."""
     local_bytes: int
     """The scratch that the scripts themselves use."""
-    shapes: Sequence[Sequence[int]]
-    """The registers with the extents of each input, and then of each output."""
+    forms: Sequence[tuple[Sequence[int], np.dtype[Any]]]
+    """The registers with the extents, and the dtype, of each distinct kind of argument."""
+    form_numbers: Sequence[int]
+    """Which of them each input has, and then each output."""
     totals: Sequence[int]
     """Those with the bytes of the arena, the scratch and the tables, and the cycles."""
     frames: FramePool
@@ -75,14 +77,12 @@ class Template:
         scratch_bytes += self.local_bytes + table_bytes
         if self.symbols and scratch_bytes > _MOST_SCRATCH_BYTES:
             return None
-        forms = [
-            (tuple([words[each] for each in shape]), type_.dtype)
-            for shape, type_ in zip(self.shapes, (*self.inputs, *self.outputs), strict=True)
-        ]
+        distinct = [(tuple([words[each] for each in shape]), dtype) for shape, dtype in self.forms]
+        forms = [*map(distinct.__getitem__, self.form_numbers)]
         is_small = not self.symbols and arena_bytes + self.code.threads * scratch_bytes < _SMALL_FRAME_BYTES
         frames = FramePool() if is_small else self.frames
         return CommandBuffer(
-            self.code, registers, forms, len(self.inputs), arena_bytes, scratch_bytes, cycles, frames
+            self.code, registers, forms, self.input_count, arena_bytes, scratch_bytes, cycles, frames
         )
 
 
