@@ -4,12 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from nnsched.graph.graph import Graph, Tensor
-from nnsched.graph.sizes import (
-    Algebra,
-    is_fixed,
-    less,
-    same,
-)
+from nnsched.graph.sizes import Algebra, is_fixed, less, same
 from nnsched.kernels.cpu.assembler import Assembler, Label
 from nnsched.kernels.cpu.commands import FIRST_ARGUMENT, LOOP_TIMEOUT
 from nnsched.kernels.cpu.context import Context

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnsched.graph.graph import Graph
-from nnsched.graph.sizes import (
-    same,
-)
+from nnsched.graph.sizes import same
 from nnsched.graph.types import Extents
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.strided import View, view_of

@@ -3,9 +3,7 @@
 import math
 
 from nnsched.graph.graph import Graph
-from nnsched.graph.sizes import (
-    same,
-)
+from nnsched.graph.sizes import same
 from nnsched.ops.calls import call_of
 from nnsched.ops.families.joining import needs_requantization
 from nnsched.ops.registry import kinds_with

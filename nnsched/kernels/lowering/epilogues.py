@@ -4,12 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from nnsched.graph.sizes import (
-    agree,
-    all_same,
-    is_fixed,
-    same,
-)
+from nnsched.graph.sizes import agree, all_same, is_fixed, same
 from nnsched.kernels.lowering.coding import UNBOUNDED
 from nnsched.kernels.lowering.elementwise import CLAMPS, KINDS, formula_of
 from nnsched.kernels.lowering.layer import Layer, is_layer, layer_of

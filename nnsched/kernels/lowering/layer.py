@@ -9,12 +9,7 @@ import numpy as np
 
 from nnsched.graph.graph import Operation
 from nnsched.graph.quantization import scales
-from nnsched.graph.sizes import (
-    all_same,
-    hint_of,
-    is_fixed,
-    same,
-)
+from nnsched.graph.sizes import all_same, hint_of, is_fixed, same
 from nnsched.graph.types import Array, TensorType
 from nnsched.kernels.lowering.coding import UNBOUNDED
 from nnsched.kernels.lowering.sites import Site, is_real

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnsched.graph.graph import Graph, Operation
-from nnsched.graph.sizes import (
-    agree,
-)
+from nnsched.graph.sizes import agree
 from nnsched.graph.types import Array, Kind, TensorType
 from nnsched.kernels.simd import target
 from nnsched.ops.calls import call_of, is_concrete

@@ -7,9 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nnsched.graph.graph import Graph, Operation, Tensor
-from nnsched.graph.sizes import (
-    is_fixed,
-)
+from nnsched.graph.sizes import is_fixed
 from nnsched.ops.calls import call_of, is_concrete
 from nnsched.ops.families.convolution import geometry
 from nnsched.ops.numeric import Activation

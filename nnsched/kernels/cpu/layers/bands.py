@@ -3,16 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from nnsched.graph.sizes import (
-    choose,
-    divide_up,
-    equal,
-    is_fixed,
-    larger,
-    less,
-    same,
-    smaller,
-)
+from nnsched.graph.sizes import choose, divide_up, equal, is_fixed, larger, less, same, smaller
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers.chains import Chain, Rows, open_cuts, reads_in_place, source_rows
 from nnsched.kernels.cpu.layers.engine import NO_IMAGE, Band, Engine, Image, dense_image, format_of

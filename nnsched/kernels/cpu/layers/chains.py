@@ -9,16 +9,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from nnsched.graph.sizes import (
-    clamped,
-    divide_up,
-    is_fixed,
-    larger,
-    less,
-    same,
-    smaller,
-    surely,
-)
+from nnsched.graph.sizes import clamped, divide_up, is_fixed, larger, less, same, smaller, surely
 from nnsched.kernels.cpu.assembler import HANDOVER_CYCLES, TASK_CYCLES, Assembler
 from nnsched.kernels.cpu.layers.depthwise import DepthwiseEngine, is_depthwise
 from nnsched.kernels.cpu.layers.engine import Engine

@@ -4,10 +4,7 @@ import math
 
 import numpy as np
 
-from nnsched.graph.sizes import (
-    divide_up,
-    is_fixed,
-)
+from nnsched.graph.sizes import divide_up, is_fixed
 from nnsched.graph.types import Array
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers.engine import Band, Engine, Image, band_strides, format_for, pixel_table

@@ -8,12 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnsched.graph.sizes import (
-    divide_up,
-    is_fixed,
-    larger,
-    smaller,
-)
+from nnsched.graph.sizes import divide_up, is_fixed, larger, smaller
 from nnsched.graph.types import Array, Kind, TensorType
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.native.dots import Dot

@@ -8,16 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnsched.graph.sizes import (
-    choose,
-    divide_up,
-    equal,
-    is_fixed,
-    larger,
-    less,
-    same,
-    smaller,
-)
+from nnsched.graph.sizes import choose, divide_up, equal, is_fixed, larger, less, same, smaller
 from nnsched.graph.types import Array
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers import tiles

@@ -5,13 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnsched.graph.sizes import (
-    divide_up,
-    is_fixed,
-    larger,
-    same,
-    smaller,
-)
+from nnsched.graph.sizes import divide_up, is_fixed, larger, same, smaller
 from nnsched.graph.types import Array
 from nnsched.kernels.cpu.native import dots
 from nnsched.kernels.cpu.tasks import Span

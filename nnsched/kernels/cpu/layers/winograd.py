@@ -4,11 +4,7 @@ import math
 
 import numpy as np
 
-from nnsched.graph.sizes import (
-    divide_up,
-    is_fixed,
-    smaller,
-)
+from nnsched.graph.sizes import divide_up, is_fixed, smaller
 from nnsched.graph.types import Array
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers import tiles

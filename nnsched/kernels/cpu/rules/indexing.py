@@ -3,11 +3,7 @@
 import math
 
 from nnsched.core.errors import BadDataError
-from nnsched.graph.sizes import (
-    is_fixed,
-    larger,
-    same,
-)
+from nnsched.graph.sizes import is_fixed, larger, same
 from nnsched.kernels.cpu.native.moving import Gather, Update, gather, update
 from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.strided import copy_bytes

@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nnsched.graph.sizes import (
-    same,
-)
+from nnsched.graph.sizes import divide_up, is_fixed, same, smaller
 from nnsched.graph.types import Array, Kind
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers import tiles
@@ -20,6 +18,8 @@ from nnsched.kernels.lowering.sites import Site
 from nnsched.kernels.simd.records import Address
 from nnsched.ops.lstm_layer import Lstm, lstm_of
 from nnsched.ops.recurrence import CellActivation
+
+_TILE_ROWS = 8
 
 
 def _accepts(site: Site) -> bool:
@@ -75,19 +75,26 @@ def _emit(places: Places, site: Site) -> None:
     if site.operation.kind == "LSTM":
         scratch, *final, sequence = site.operation.outputs
         filling(assembler, site.call.output.extents, places.view(scratch), 0).emit(assembler)
-    # The inputs of all the steps go through their weights together.
+    # The inputs of all the steps go through their weights together, or else enough of them to fill a tile.
+    in_groups = is_fixed(along.steps, batch) and (along.time_major or batch == 1)
+    together = min(divide_up(_TILE_ROWS, batch), along.steps) if in_groups else along.steps
     from_inputs, sums, unprojected = (
-        rows(along.steps * batch, 4 * units),
+        rows(together * batch, 4 * units),
         rows(batch, 4 * units),
         rows(batch, units),
     )
-    all_steps = Rows(places[site.source()], 4 * along.features)
-    inputs.emit_times_rows(assembler, along.steps * batch, all_steps, from_inputs)
     state = places[final[1]] if final else rows(batch, units).address
     copy_bytes(assembler, state, places[site.source(layer.cell_state)], 4 * batch * units)
 
     def advance(step: int, last: Rows) -> None:
-        addend, output = at_step(from_inputs.address, step, 4 * units), at_step(places[sequence], step, width)
+        in_group = step % together if in_groups else step
+        if same(in_group, 0):
+            source = at_step(places[site.source()], step, along.features)._replace(stride=4 * along.features)
+            inputs.emit_times_rows(
+                assembler, smaller(together, along.steps - step) * batch, source, from_inputs
+            )
+        addend = at_step(from_inputs.address, in_group, 4 * units)
+        output = at_step(places[sequence], step, width)
         recurrent.emit_times_rows(assembler, batch, last, sums, addend=addend)
         hidden = unprojected if projection else output
         record = Cell(sums.address, peepholes, state, *hidden, batch, units, layer.cell_clip or math.inf)

@@ -2,9 +2,7 @@
 
 import math
 
-from nnsched.graph.sizes import (
-    same,
-)
+from nnsched.graph.sizes import same
 from nnsched.graph.types import Extents
 from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.strided import View, copy_bytes, copying, filling, mapping

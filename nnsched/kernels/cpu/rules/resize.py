@@ -1,8 +1,6 @@
 """Resizing of images."""
 
-from nnsched.graph.sizes import (
-    divide_up,
-)
+from nnsched.graph.sizes import divide_up
 from nnsched.kernels.cpu.native.resize import BLEND_BYTES, Blends, Resize, list_blends, resize
 from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.lowering.sites import Site, all_real

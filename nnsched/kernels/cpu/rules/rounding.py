@@ -2,11 +2,7 @@
 
 import math
 
-from nnsched.graph.sizes import (
-    divide_up,
-    larger,
-    smaller,
-)
+from nnsched.graph.sizes import divide_up, larger, smaller
 from nnsched.kernels.cpu.native.rounding import Extremes, Floats, Round, extremes, round_rows
 from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.lowering.sites import Site

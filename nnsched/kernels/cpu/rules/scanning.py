@@ -2,11 +2,7 @@
 
 import math
 
-from nnsched.graph.sizes import (
-    divide_up,
-    less,
-    same,
-)
+from nnsched.graph.sizes import divide_up, less, same
 from nnsched.graph.types import Kind
 from nnsched.kernels.cpu.native.scanning import Scan, running_sum
 from nnsched.kernels.cpu.places import Places, Rule

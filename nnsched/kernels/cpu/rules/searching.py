@@ -2,10 +2,7 @@
 
 import math
 
-from nnsched.graph.sizes import (
-    hint_of,
-    same,
-)
+from nnsched.graph.sizes import hint_of, same
 from nnsched.graph.types import Kind
 from nnsched.kernels.cpu.native.searching import Search, Top, best_position, top
 from nnsched.kernels.cpu.places import Places, Rule

@@ -3,13 +3,7 @@
 import itertools
 import math
 
-from nnsched.graph.sizes import (
-    divide_up,
-    less,
-    same,
-    smaller,
-    surely,
-)
+from nnsched.graph.sizes import divide_up, less, same, smaller, surely
 from nnsched.graph.types import Kind, TensorType
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.native.normalize import Rows, softmax, unit_length

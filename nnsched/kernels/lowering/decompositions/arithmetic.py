@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nnsched.graph.sizes import (
-    is_fixed,
-)
+from nnsched.graph.sizes import is_fixed
 from nnsched.graph.types import Kind, TensorType
 from nnsched.kernels.lowering.decompositions.decomposer import FLOAT, Decomposer, Decomposition
 from nnsched.kernels.lowering.decompositions.movement import sliced

@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from nnsched.graph.graph import Graph, Operation, Tensor
-from nnsched.graph.sizes import (
-    is_fixed,
-)
+from nnsched.graph.sizes import is_fixed
 from nnsched.graph.types import Array, Kind, TensorType
 from nnsched.kernels.lowering.sites import Site, is_workable
 from nnsched.ops.calls import make_call, output_types

@@ -6,10 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnsched.graph.quantization import scales
-from nnsched.graph.sizes import (
-    agree,
-    same,
-)
+from nnsched.graph.sizes import agree, same
 from nnsched.graph.types import Kind, TensorType
 from nnsched.kernels.lowering.decompositions.decomposer import FLOAT, Decomposer, Decomposition
 from nnsched.kernels.lowering.decompositions.layouts import channels_last

@@ -5,11 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnsched.graph.sizes import (
-    all_same,
-    divide_up,
-    larger,
-)
+from nnsched.graph.sizes import all_same, divide_up, larger
 from nnsched.graph.types import ChannelScales, Extents, Kind
 from nnsched.kernels.lowering.decompositions.decomposer import FLOAT, Decomposer, Decomposition
 from nnsched.kernels.lowering.decompositions.layouts import channels_last
