@@ -1,6 +1,5 @@
 """Writes the end of docs/onnx.md from the importer and the node cases: python -m scripts.onnx_table"""
 
-import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -8,6 +7,8 @@ from pathlib import Path
 import onnx
 
 from nnsched.model.onnx import contributed
+from nnsched.model.onnx.microsoft import DEFINITIONS
+from nnsched.model.onnx.operator import Converter
 from nnsched.model.onnx.operators import CONVERTERS
 from tests.model.onnx.node_cases import node_cases, outcomes
 
@@ -23,8 +24,11 @@ nnsched takes these {count} standard operators:
 | --- | --- |
 {families}
 
-From `{domain}` it takes those that ONNX Runtime's static quantiser writes:
-{contributed}.
+It also takes these of ONNX Runtime's own, which are in `{domain}` apart from `SimplifiedLayerNormalization`:
+
+| Family | Operators |
+| --- | --- |
+{contributed}
 """
 
 _CASES = """\
@@ -44,16 +48,21 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(sorted(names))
 
 
-def operators() -> str:
+def _families(converters: Mapping[str, Converter]) -> str:
     families: dict[str, list[str]] = {}
-    for name, converter in CONVERTERS.items():
-        module = converter.__module__.rpartition(".")[2]
+    for name, converter in converters.items():
+        module = converter.__module__.rpartition(".")[2].replace("_", " ")
         families.setdefault("by their function bodies" if module == "operators" else module, []).append(name)
+    return "\n".join(f"| {key.capitalize()} | {_listed(families[key])} |" for key in sorted(families))
+
+
+def operators() -> str:
+    own = _families({each.name: each.convert for each in DEFINITIONS.values()})
     return _OPERATORS.format(
         count=len(CONVERTERS),
-        families="\n".join(f"| {key.capitalize()} | {_listed(families[key])} |" for key in sorted(families)),
+        families=_families(CONVERTERS),
         domain=contributed.DOMAIN,
-        contributed=textwrap.fill(_listed(contributed.STANDARD_FORMS), 120),
+        contributed=f"{own}\n| Static quantisation | {_listed(contributed.STANDARD_FORMS)} |",
     )
 
 

@@ -82,6 +82,21 @@ def causality(queries):
     yield case([query, key, value], expected, causal=True)
 
 
+def spans(queries):
+    """Some reach beyond the keys, and the first is empty. No query sees the first or the last key."""
+    query, key, value = operands(queries)
+    starts = np.random.default_rng(0).integers(1, KEYS - 10, (2, queries))
+    pairs, mask = np.stack([starts, starts + 9], -1), noise(2, 2, queries, KEYS)
+    for own, added in (pairs, mask), (pairs[:1], 0.0), (pairs[:, :1], mask[..., :1]):
+        seen = (own[:, None, :, :1] <= np.arange(KEYS)) & (np.arange(KEYS) < own[:, None, :, 1:])
+        expected = spelt_out(query, key, value, np.where(seen, added, -np.inf))
+        spoilt = [np.where(np.arange(KEYS)[:, None] % (KEYS - 1), x, np.nan) for x in (key, value)]
+        yield case([query, *spoilt, np.asarray(added)], expected, spans=own.astype(np.int32))
+    expected = spelt_out(query, key, value)
+    pairs[:], pairs[:, 0], expected[:, :, 0] = (-5, 2**31 - 1), (7, 3), 0
+    yield case([query, key, value], expected, spans=pairs.astype(np.int32))
+
+
 def wholly_masked_rows(queries):
     query, key, value = operands(queries)
     mask, expected = np.zeros((queries, 1)), spelt_out(query, key, value)
@@ -108,6 +123,7 @@ CASES = [
     broadcasts,
     excluded_keys,
     causality,
+    spans,
     wholly_masked_rows,
     nans_that_no_mask_excludes,
 ]

@@ -96,6 +96,15 @@ def layer_normalization(s):
     return s.b.layer_normalization(s.input(3, 10), s.input(10), s.input(10))
 
 
+def rms_normalization(s):
+    return s.b.rms_normalization(s.input(3, 10), s.input(10))
+
+
+def rotary_embedding(s):
+    turned = s.b.rotary_embedding(s.input(1, 3, 6), s.input(2, 1, 4), s.input(2, 1, 4))
+    return s.b.rotary_embedding(turned, s.input(3, 6), s.input(3, 6), interleaved=True)
+
+
 def attention(s, queries=3, keys=5, depth=6, value_depth=4, causal=False):
     mask = np.where(s.rng.random((queries, keys)) < 0.3, -np.inf, s.rng.random((queries, keys)))
     mask[1] = -np.inf
@@ -108,6 +117,8 @@ SAMPLES = [
     *((make, kind) for make in (convolution, dense) for kind in ("float32", "relaxed", "uint8", "int8")),
     *((make, kind) for make in _IN_8_BITS for kind in ("float32", "uint8")),
     (layer_normalization, "float16"),
+    (rms_normalization, "float16"),
+    (rotary_embedding, "float32"),
     (attention, "float32"),
 ]
 

@@ -13,11 +13,11 @@ from tests.kernels.guarded import check, random_values, run_guarded, table_of
 LANES, BLOCK, FEW = target.current().lanes, block_queries(), few_queries()
 
 
-def attention(queries, keys, depth, value_depth, mask=None, causal=False):
+def attention(queries, keys, depth, value_depth, mask=None, **attrs):
     b, heads = ModelBuilder(), 3
     shapes = (2, queries, heads * depth), (2, keys, heads * depth), (2, keys, heads * value_depth), mask
     inputs = [b.input(f"x{at}", shape) for at, shape in enumerate(shapes) if shape is not None]
-    return b.build(b.attention(*inputs, heads=heads, scale=depth**-0.5, causal=causal))
+    return b.build(b.attention(*inputs, heads=heads, scale=depth**-0.5, **attrs))
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -32,7 +32,7 @@ def test_attention_below_at_and_above_each_tile(queries, causal):
         (17, 64, 165),
     ):
         for mask in (None, (2, 1, 1, keys), (queries, keys), (2, 3, queries, 1), ()):
-            check(attention(queries, keys, depth, value_depth, mask, causal), threads=2)
+            check(attention(queries, keys, depth, value_depth, mask, causal=causal), threads=2)
 
 
 @pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min])
@@ -56,6 +56,32 @@ def test_layer_normalization(length, has_bias):
     b = ModelBuilder()
     x, scale = b.input("x", (3, 70, length)), b.input("scale", (length,))
     check(b.build(b.layer_normalization(x, scale, b.neg(scale) if has_bias else None)), threads=2)
+
+
+@pytest.mark.parametrize("queries", [1, BLOCK + 1])
+def test_attention_with_capped_scores(queries):
+    check(attention(queries, LANES + 1, 8, 8, (queries, LANES + 1), softcap=0.7))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_rms_normalization(dtype):
+    for row in (1,), (LANES - 1,), (LANES,), (LANES + 1,), (3, 100):
+        b = ModelBuilder()
+        check(
+            b.build(b.rms_normalization(b.input("x", (3, 70, *row), dtype), b.input("y", row, dtype))),
+            threads=2,
+        )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotary_embedding(interleaved, dtype):
+    for width, kept in (2, 0), (LANES, LANES + 1), (2 * LANES, 0), (4 * LANES + 2, 1):
+        for rows, angles in ((2, 3, 50), (2, 1, 50)), ((2, 5, 3), (5, 1)), ((1, 4), (2, 3, 1)), ((), ()):
+            b = ModelBuilder()
+            tables = [b.input(name, (*angles, width), dtype) for name in ("cos", "sin")]
+            x = b.input("x", (*rows, width + kept), dtype)
+            check(b.build(b.rotary_embedding(x, *tables, interleaved=interleaved)), threads=2)
 
 
 def test_layer_normalization_of_values_far_from_zero():

@@ -9,6 +9,7 @@ from nnsched.kernels.cuda.rules import elementwise, movement, products, statisti
 from nnsched.kernels.lowering import decompositions, layer
 from nnsched.kernels.lowering.constants import Constants
 from nnsched.kernels.lowering.decompositions.decomposer import Decomposer
+from nnsched.kernels.lowering.decompositions.transformer import DECOMPOSITIONS as UNFUSED
 from nnsched.kernels.lowering.epilogues import with_epilogues
 from nnsched.kernels.lowering.sites import Site, is_workable, site_of
 from nnsched.memory.blocks import Strategy
@@ -23,7 +24,8 @@ MAX_BYTES = 1 << 30
 _FAMILIES = elementwise, movement, products, statistics, transformer, windows
 _RULES = {kind: rule for family in _FAMILIES for kind, rule in family.RULES.items()}
 _DECOMPOSITIONS = {
-    kind: each for kind, each in decompositions.DECOMPOSITIONS.items() if kind not in transformer.RULES
+    **{kind: each for kind, each in decompositions.DECOMPOSITIONS.items() if kind not in transformer.RULES},
+    **UNFUSED,
 }
 _KINDS = {*_RULES, *_DECOMPOSITIONS, *layer.KINDS}
 

@@ -21,6 +21,8 @@ from nnsched.model.onnx.functions import (
     inlined,
     standard_opset,
 )
+from nnsched.model.onnx.microsoft import DEFINITIONS
+from nnsched.model.onnx.microsoft.schema import Definition
 from nnsched.model.onnx.operator import Operator, Results, schema_of
 from nnsched.model.onnx.operators import CONVERTERS
 from nnsched.model.onnx.ranks import for_any_rank
@@ -103,7 +105,13 @@ def _is_contributed(node: NodeProto) -> bool:
     return node.domain == contributed.DOMAIN and node.op_type in contributed.STANDARD_FORMS
 
 
+def _definition(node: NodeProto) -> Definition | None:
+    return DEFINITIONS.get(("" if node.domain in STANDARD_DOMAINS else node.domain, node.op_type))
+
+
 def _unknown_operator(scope: Scope, node: NodeProto) -> str | None:
+    if _definition(node):
+        return None
     if (node.domain, node.op_type, node.overload) in scope.conversion.functions or _is_contributed(node):
         return None
     if node.domain not in STANDARD_DOMAINS:
@@ -158,11 +166,12 @@ def _results(scope: Scope, node: NodeProto) -> Results:
         return inlined(scope, node, function)
     if _is_contributed(node):
         return inlined(scope, node, contributed.function_for(node))
-    schema = schema_of(node.op_type, scope.opset)
+    definition = _definition(node)
+    schema = definition.schema if definition else schema_of(node.op_type, scope.opset)
     if schema is None:
         raise BadDataError(f"opset {scope.opset} has no such operator")
     operator = Operator(scope, node, schema)
-    results = CONVERTERS[node.op_type](operator)
+    results = (definition.convert if definition else CONVERTERS[node.op_type])(operator)
     if results is None:
         results = by_its_schema(operator)
     else:

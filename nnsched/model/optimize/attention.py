@@ -10,7 +10,7 @@ from nnsched.model.optimize.values import Node, Value
 from nnsched.ops.families.transformer import EXCLUDING
 
 _MAX_STEPS = 6
-_HEADS_SECOND = (0, 2, 1, 3)
+HEADS_SECOND = (0, 2, 1, 3)
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,14 +23,16 @@ class _Scores:
     """In order, each scaling, addition or selection, with the input by which the scores enter it."""
 
 
-def attend(query: Value, key: Value, value: Value, mask: Value | None, **attrs: Any) -> Value:
+def attend(
+    query: Value, key: Value, value: Value, mask: Value | None, spans: Value | None = None, **attrs: Any
+) -> Value:
     """Takes and gives [batch, heads, length, depth]. The reordering cancels against the model's own."""
     unshared = _unrepeated(key), _unrepeated(value)
     key, value = unshared if unshared[0].dims[1] == unshared[1].dims[1] else (key, value)
     heads, key_heads = query.dims[1], key.dims[1]
     attrs |= {"heads": heads, "key_heads": None if key_heads == heads else key_heads}
-    result = query.builder.apply("ATTENTION", *map(_as_stored, (query, key, value)), mask, **attrs)
-    return transposed(reshaped(result, (*result.dims[:2], heads, value.dims[3])), _HEADS_SECOND)
+    result = query.builder.apply("ATTENTION", *map(_as_stored, (query, key, value)), mask, spans, **attrs)
+    return transposed(reshaped(result, (*result.dims[:2], heads, value.dims[3])), HEADS_SECOND)
 
 
 def _as_stored(value: Value) -> Value:
@@ -38,11 +40,13 @@ def _as_stored(value: Value) -> Value:
     if value.type.rank != 4 or not isinstance(product(value.dims[1::2]), int):
         return value
     batch, heads, length, depth = value.dims
+    if value.made_by("CONCATENATION"):  # A cache must be read as it is, if it is to grow in place.
+        return value
     if heads == 1:
         return squeezed(value, 1)
     if not value.made_by("TRANSPOSE"):
         return value
-    return reshaped(transposed(value, _HEADS_SECOND), (batch, length, product((heads, depth))))
+    return reshaped(transposed(value, HEADS_SECOND), (batch, length, product((heads, depth))))
 
 
 def _unrepeated(value: Value) -> Value:
@@ -95,19 +99,28 @@ def attention(node: Node) -> Value | None:
     return result if rank == 4 else reshaped(result, (result.dims[0], *result.dims[2:]))
 
 
+def shape_of_cache(node: Node) -> Value | None:
+    """Reads it from the past and the new rows, which leaves attention as the only reader of the whole."""
+    join = node.source.made_by("CONCATENATION") if node.kind == "SHAPE" else None
+    if not join or len(join.operands) != 2 or join.source.node or join.source.type.rank != 4:
+        return None
+    past, new = map(node.redone, join.operands)
+    return past + new * [axis == join["axis"] % 4 for axis in range(4)]
+
+
 def _with_known_heads(value: Value) -> Value:
     """For heads that were split off as -1, beside a batch and a length that were read from another tensor.
 
     Should those turn out to differ from the rows' own, the reshaping is an error, never a wrong result.
     """
-    if isinstance(value.dims[1], int) or not (split := transposed(value, _HEADS_SECOND).made_by("RESHAPE")):
+    if isinstance(value.dims[1], int) or not (split := transposed(value, HEADS_SECOND).made_by("RESHAPE")):
         return value
     (batch, _, length, depth), rows = value.dims, split.source
     heads = exact_quotient(rows.dims[2], depth) if rows.type.rank == 3 else None
     if not isinstance(heads, int) or not all(map(value.builder.can_read, (batch, length, depth))):
         return value
     shape = value.builder.vector((batch, length, heads, depth))
-    return transposed(rows.apply("RESHAPE", shape=shape), _HEADS_SECOND)
+    return transposed(rows.apply("RESHAPE", shape=shape), HEADS_SECOND)
 
 
 def _unguarded(weights: Value) -> Value:

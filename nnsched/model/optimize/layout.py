@@ -23,7 +23,7 @@ _BY_AXIS = {
     **dict.fromkeys(PADS, ("paddings",)),
 }
 """The attributes that have an entry for each axis."""
-_BY_ROWS = ("FULLY_CONNECTED", "LAYER_NORMALIZATION")
+_BY_ROWS = ("FULLY_CONNECTED", "LAYER_NORMALIZATION", "RMS_NORMALIZATION")
 _PASSABLE = {*ELEMENTWISE, *_ALONG_AXIS, *_BY_AXIS, *REDUCTIONS, *RESHAPES, *_BY_ROWS, "CONCATENATION"}
 
 
@@ -61,6 +61,8 @@ def past_operands(node: Node, *, at_a_cost: bool = False) -> Value | None:
     costly = [value for value in node.operands if not is_free(value)]
     if any(not at_a_cost or _breadth(value) > _breadth(largest) for value in costly):
         return None
+    if node.kind == "CONCATENATION" and order[-1] == rank - 1 and any(not value.node for value in costly):
+        return None  # It adds rows to a cache, which is the larger whatever its shape suggests.
     inputs = [
         value if value.rank == 0 else transposed(with_rank(value, rank), back) for value in node.operands
     ]

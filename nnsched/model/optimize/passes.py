@@ -19,7 +19,7 @@ from nnsched.graph.graph import Graph, Operation
 from nnsched.graph.limits import SPARE_CONSTANT_BYTES
 from nnsched.graph.types import Kind
 from nnsched.model.optimize import folding, formulas, layout
-from nnsched.model.optimize.attention import attention
+from nnsched.model.optimize.attention import attention, shape_of_cache
 from nnsched.model.optimize.fusion import fused
 from nnsched.model.optimize.replay import Rule, rewritten
 from nnsched.model.optimize.values import Allowance, Node, Value
@@ -39,7 +39,7 @@ _RECOGNITION = (folding.neutral, folding.real_weights, folding.foregone_selectio
 _SINKING = (layout.past_source, layout.past_reshape, layout.into_product)
 _UNCOVERED = (formulas.layer_normalization, attention, folding.ahead_of_reshape)
 """Some patterns show only once transpositions have sunk, as a normalisation over channels does."""
-_FOLDING = (folding.affine, layout.as_reshape)
+_FOLDING = (folding.affine, layout.as_reshape, shape_of_cache)
 
 
 def optimized(graph: Graph, allowance: Allowance) -> Graph:

@@ -232,7 +232,7 @@ def _matmul(node: Node) -> Dims:
 
 
 def _attention(node: Node) -> Dims:
-    query, key, value, *masks = (each.dims for each in node.operands)
+    query, key, value, *masks = (each.dims for each in node.inputs[:4] if each)
     require(all(len(each) in (3, 4) for each in (query, key, value)), "its inputs must have 3 or 4 axes")
     mask, heads = (1, 1, 1, 1, *(masks[0] if masks else ())), _dim(node["heads"])
     rows = broadcast((query[0], query[-2]), (key[0], 1), (value[0], 1), mask[-4::2])
@@ -265,6 +265,7 @@ def _channels_last(rule: Callable[[Node], Dims]) -> Callable[[Node], Dims]:
 _KEEPING = (
     *ALONG_ONE_AXIS,
     "LAYER_NORMALIZATION",
+    "RMS_NORMALIZATION",
     "CHANNEL_SHUFFLE",
     "ROUND_TO_8_BITS",
     "REVERSE",
@@ -297,6 +298,7 @@ _RULES: dict[str, Callable[[Node], Dims | None]] = {
     "FULLY_CONNECTED": _dense,
     "BATCH_MATMUL": _matmul,
     "ATTENTION": _attention,
+    "ROTARY_EMBEDDING": lambda node: broadcast(node.source.dims, (*node.operands[1].dims[:-1], 1)),
     "GATHER": lambda node: _with(
         node.source.dims, node["axis"], *node.operands[1].dims[node["batch_dims"] :]
     ),

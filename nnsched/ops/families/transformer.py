@@ -1,4 +1,4 @@
-"""The operations of a transformer's blocks: layer normalisation and attention."""
+"""The operations of a transformer's blocks: normalisations, rotary embedding and attention."""
 
 import math
 from dataclasses import dataclass
@@ -8,16 +8,16 @@ import numpy as np
 from nnsched.core.errors import BadDataError, require
 from nnsched.graph.sizes import less
 from nnsched.graph.types import Array, Extents
-from nnsched.ops.numeric import F16, F32, broadcast, uniform_types, without_float16
-from nnsched.ops.signature import Attr, Call, Param, Signature, Trait
+from nnsched.ops.numeric import F16, F32, F64, I32, broadcast, uniform_types, without_float16
+from nnsched.ops.signature import Attr, Call, Param, Signature, Trait, Types
 
 EXCLUDING = -1e20
 """A mask of this or less excludes its key. It would swamp any ordinary score, so it replaces the score."""
 
 
 def normalized_rows(call: Call) -> tuple[int, int]:
-    """The input of LAYER_NORMALIZATION as [rows, length]. A row is the last axes, those of the scale."""
-    shape, scale, bias = call.shape(), call.shape(1), call.inputs[2]
+    """The input of a normalisation as [rows, length]. A row is the last axes, those of the scale."""
+    shape, scale, bias = call.shape(), call.shape(1), (*call.inputs, None)[2]
     fits = bool(scale) and shape[-len(scale) :] == scale
     require(fits, f"a scale of {list(scale)} is not the last axes of {list(shape)}")
     require(bias is None or bias.shape == scale, f"the bias must have the scale's shape, but is {bias}")
@@ -38,6 +38,39 @@ def _layer(call: Call, values: Array, scale: Array, bias: Array | None) -> Array
     return np.asarray(unit.reshape(values.shape) * scale + (0 if bias is None else bias))
 
 
+def _rms(call: Call, values: Array, scale: Array) -> Array:
+    """The squares are summed in float32 at least, and may overflow there, as they do when spelt out."""
+    if not values.size:
+        return values
+    rows = without_float16(values.reshape(normalized_rows(call)))
+    unit = rows / np.sqrt(np.square(rows).mean(1, keepdims=True) + call["epsilon"])
+    return np.asarray(unit.reshape(values.shape) * scale)
+
+
+def _rotary_shapes(call: Call) -> list[Extents]:
+    shape, table = call.shape(), call.shape(1)
+    require(table == call.shape(2), f"cos is {list(table)}, but sin is {list(call.shape(2))}")
+    fits = bool(shape and table) and table[-1] % 2 == 0 and table[-1] <= shape[-1]
+    require(fits, f"tables of {list(table)} do not cover pairs of the channels of {list(shape)}")
+    return [(*broadcast(shape[:-1], table[:-1]), shape[-1])]
+
+
+def _rotary(call: Call, values: Array, cos: Array, sin: Array) -> Array:
+    """Turns pairs of channels: (a, b) becomes (a cos - b sin, b cos + a sin).
+
+    The tables have an entry for each channel that turns, and their other axes broadcast. Any further channels
+    are kept. A pair is two neighbours if `interleaved`, and otherwise one channel from each half.
+    """
+    width = cos.shape[-1]
+    halves = slice(width // 2), slice(width // 2, width)
+    a, b = (slice(0, width, 2), slice(1, width, 2)) if call["interleaved"] else halves
+    values = without_float16(values)
+    result = np.broadcast_to(values, call.output.extents).copy()
+    result[..., a] = values[..., a] * cos[..., a] - values[..., b] * sin[..., a]
+    result[..., b] = values[..., b] * cos[..., b] + values[..., a] * sin[..., b]
+    return result
+
+
 @dataclass(frozen=True, slots=True)
 class Attention:
     """The query, key and value are each [batch, length, heads * depth] or [batch, heads, length, depth].
@@ -45,6 +78,9 @@ class Attention:
     The key and value have `key_heads` heads, each of which serves that share of the query's, in order.
     Batches and the mask broadcast, as they would in the two products. The output is
     [batch, queries, heads * value_depth].
+
+    The spans are [batch, queries, 2], or 1 on either of the first axes. A query sees the keys from its first
+    number up to, but without, its second. They state causality after a cache, windows and padding.
     """
 
     batch: int
@@ -84,6 +120,13 @@ def attention_geometry(call: Call) -> Attention:
     if heads != query[1] or query[3] != key[3] or keys != value[2]:
         shapes = ", ".join(str(list(type_.extents)) for type_ in call.inputs if type_)
         raise BadDataError(f"inputs of {shapes} do not fit together in {query[1]} heads")
+    if spans := call.inputs[4]:
+        shape = spans.extents
+        fits = (
+            len(shape) == 3 and shape[2] == 2 and broadcast(shape[:2], (batch, queries)) == (batch, queries)
+        )
+        require(fits, f"the spans must broadcast to {[batch, queries, 2]}, but are {list(shape)}")
+    require(call["softcap"] >= 0, f"softcap cannot be {call['softcap']}")
     return Attention(batch, query[1], key[1], queries, keys, query[3], value[3])
 
 
@@ -100,10 +143,13 @@ def _attention_shapes(call: Call) -> list[Extents]:
     return [(shape.batch, shape.queries, shape.heads * shape.value_depth)]
 
 
-def _attend(call: Call, query: Array, key: Array, value: Array, mask: Array | None) -> Array:
+def _attend(
+    call: Call, query: Array, key: Array, value: Array, mask: Array | None, spans: Array | None
+) -> Array:
     """With `causal`, query i sees keys 0 to i. A query whose scores are all minus infinity gives zeros.
 
-    With `nan_to_zero`, so does one whose softmax is NaN.
+    With `nan_to_zero`, so does one whose softmax is NaN. A `softcap` squeezes the scaled products into
+    plus or minus that number, by a hyperbolic tangent, before the mask is added.
     """
     shape = attention_geometry(call)
 
@@ -116,7 +162,13 @@ def _attend(call: Call, query: Array, key: Array, value: Array, mask: Array | No
     added = np.broadcast_to(np.float32(0) if mask is None else without_float16(mask), shape.scores_shape)
     if call["causal"]:
         added = np.where(np.tri(shape.queries, shape.keys, dtype=bool), added, -np.inf)
-    scores = np.where(added <= EXCLUDING, added, query @ key.mT * float(call["scale"]) + added)
+    if spans is not None:
+        columns, (starts, stops) = np.arange(shape.keys), np.split(spans[:, None], 2, -1)
+        added = np.where((starts <= columns) & (columns < stops), added, -np.inf)
+    products = query @ key.mT * float(call["scale"])
+    if cap := float(call["softcap"]):
+        products = np.tanh(products / cap) * cap
+    scores = np.where(added <= EXCLUDING, added, products + added)
     highest = scores.max(-1, keepdims=True, initial=-np.inf)
     odds = np.exp(scores - np.where(highest == -np.inf, 0, highest))
     total = odds.sum(-1, keepdims=True)
@@ -152,16 +204,34 @@ SIGNATURES = (
         reference=_layer,
     ),
     Signature(
+        name="RMS_NORMALIZATION",
+        traits=Trait.NORMALIZATION,
+        inputs="input scale",
+        attrs={"epsilon": Attr(Param.FLOAT, 1e-5)},
+        types=uniform_types({}, F32, F16),
+        shapes=_layer_shapes,
+        reference=_rms,
+    ),
+    Signature(
+        name="ROTARY_EMBEDDING",
+        inputs="input cos sin",
+        attrs={"interleaved": Attr(Param.BOOL, False)},
+        types=uniform_types({}, F32, F16),
+        shapes=_rotary_shapes,
+        reference=_rotary,
+    ),
+    Signature(
         name="ATTENTION",
-        inputs="query key value mask?",
+        inputs="query key value mask? spans?",
         attrs={
             "heads": Attr(Param.INT),
             "scale": Attr(Param.FLOAT),
             "causal": Attr(Param.BOOL, False),
             "key_heads": Attr(Param.INT, None),
             "nan_to_zero": Attr(Param.BOOL, False),
+            "softcap": Attr(Param.FLOAT, 0.0),
         },
-        types=uniform_types({}, F32, F16),
+        types=[Types((kind, kind, kind, kind, I32), (kind,), None) for kind in (F32, F16, F64)],
         shapes=_attention_shapes,
         reference=_attend,
         work=_attention_work,

@@ -2,6 +2,7 @@
 
 A block of queries has one in each lane, so keys and values need no packing, and softmax no shuffles.
 A few queries would leave most lanes idle, so they go one at a time, with the lanes along the depth.
+Keys outside the spans of all the queries at hand are not read.
 """
 
 import math
@@ -10,8 +11,8 @@ from typing import Any, NamedTuple
 
 from nnsched.graph.sizes import larger
 from nnsched.kernels.simd import target
-from nnsched.kernels.simd.access import float32_at, load, load_scalar, set_float32, store
-from nnsched.kernels.simd.functions import decay
+from nnsched.kernels.simd.access import float32_at, int32_at, load, load_scalar, set_float32, set_int32, store
+from nnsched.kernels.simd.functions import decay, tanh
 from nnsched.kernels.simd.kernel import Kernel
 from nnsched.kernels.simd.records import Address
 from nnsched.kernels.simd.staging import staged, subroutine
@@ -52,6 +53,9 @@ class Attend(NamedTuple):
     key: Operand
     value: Operand
     mask: Operand
+    spans: Operand
+    bounds: Address
+    """Room for two integers for each query of a block."""
     spare: Address
     heads: int
     group: int
@@ -65,6 +69,7 @@ class Attend(NamedTuple):
     """A mask of this or less replaces the score."""
     causal: int
     nan_to_zero: int
+    softcap: float
 
 
 def block_queries() -> int:
@@ -90,6 +95,22 @@ def _filled(number: float) -> Value:
 
 def _score(p: Any, product: Value, mask: Value) -> Value:
     return select(mask <= p.excluding, mask, multiply_add(product, p.scale, mask))
+
+
+def _capping() -> subroutine:
+    """Squeezes products in place, a whole vector at a time. They are left to be scaled as any others are."""
+    lanes = target.current().lanes
+
+    @staged
+    def squeeze(p: Any, at: Value) -> None:
+        store(at, tanh(load(at) * (p.scale / p.softcap)) * (p.softcap / p.scale))
+
+    @subroutine
+    def cap(p: Attend, products: int, count: int) -> None:
+        for at in range(0, count if p.softcap > 0 and p.scale != 0 else 0, lanes):
+            squeeze(p, products + 4 * at)
+
+    return cap
 
 
 def _finite(top: Value) -> Value:
@@ -154,7 +175,7 @@ def _sum_of_values(columns: int, *, is_whole: bool) -> subroutine:
 
 def _one_query() -> subroutine:
     """It never reads the value of a key that the mask left with no weight."""
-    lanes, products = target.current().lanes, _products_with_keys()
+    lanes, products, cap = target.current().lanes, _products_with_keys(), _capping()
     wide, narrow = min(8 * lanes, 64), 4 * lanes
     add_wide = _sum_of_values(wide // lanes, is_whole=True)
     add_narrow = _sum_of_values(narrow // lanes, is_whole=False)
@@ -187,6 +208,7 @@ def _one_query() -> subroutine:
     @subroutine
     def one(p: Attend, to: int, query: int, key: int, value: int, mask: int, keys: int, scores: int) -> None:
         products(p, scores, query, key, keys)
+        cap(p, scores, keys)
         top, total = start()
         for at in range(0, keys, lanes):
             top = score(p, top, scores, mask, at, keys)
@@ -206,13 +228,14 @@ def _block_of_queries() -> subroutine:
     """A line is a number for each query of the block.
 
     It gives the address of a line for each channel of the result, and leaves a line of gains for those
-    at `p.spare`. A gain is NaN if anything in that query's result is not finite.
+    at `p.spare`. A gain is NaN if anything in that query's result is not finite. `p.bounds` is two lines of
+    integers: each query's first key, and the one after its last.
     """
     lanes, rows, block = target.current().lanes, _tile_rows(), block_queries()
-    line_bytes = 4 * block
+    line_bytes, cap = 4 * block, _capping()
 
-    def read(line: Value) -> list[Value]:
-        return [load(line + 4 * lanes * column) for column in range(_COLUMNS)]
+    def read(line: Value, dtype: str = "float32") -> list[Value]:
+        return [load(line + 4 * lanes * column, dtype) for column in range(_COLUMNS)]
 
     def write(line: Value, vectors: Any) -> None:
         for column, vector in enumerate(vectors):
@@ -253,11 +276,11 @@ def _block_of_queries() -> subroutine:
     invert = staged(lambda line, sums: write(line, [1 / at_least(total, 1.0) for total in sums]))
 
     @staged
-    def score(p: Any, tops: Any, line: Value, mask: Value, blind: Value) -> Any:
-        """The first `blind` queries do not see this key."""
+    def score(p: Any, tops: Any, line: Value, mask: Value, key: Value) -> Any:
+        columns = read(line), read(mask), read(p.bounds, "int32"), read(p.bounds + line_bytes, "int32")
         scores = [
-            select(lanes_below(blind - column * lanes), -math.inf, _score(p, product, added))
-            for column, (product, added) in enumerate(zip(read(line), read(mask), strict=True))
+            select((first <= key) & (stop > key), _score(p, product, added), -math.inf)
+            for product, added, first, stop in zip(*columns, strict=True)
         ]
         write(line, scores)
         return list(map(at_least, tops, scores))
@@ -268,8 +291,12 @@ def _block_of_queries() -> subroutine:
         return list(map(Value.__add__, sums, odds))
 
     @subroutine
-    def many(p: Attend, query: int, key: int, value: int, mask: int, first: int, count: int) -> int:
-        keys = min(p.keys, first + count) if p.causal else p.keys
+    def many(p: Attend, query: int, key: int, value: int, mask: int, count: int) -> int:
+        first, stop = p.keys, 0
+        for lane in range(count):
+            first, stop = min(first, int32_at(p.bounds, lane)), max(stop, int32_at(p.bounds, block + lane))
+        keys, mask = stop - first, mask + first * p.mask.column
+        key, value = key + first * p.key.row, value + first * p.value.row
         scores = p.spare + p.depth * line_bytes
         others = scores + (p.keys + rows) * line_bytes
         for lane in range(block):
@@ -277,6 +304,7 @@ def _block_of_queries() -> subroutine:
             for at in range(p.depth):
                 set_float32(p.spare, at * block + lane, float32_at(row, at))
         multiply(scores, key, keys, p.key.row, p.depth, 4, p.spare)
+        cap(p, scores, keys * block)
 
         tops, sums = start()
         for at in range(keys):
@@ -286,7 +314,7 @@ def _block_of_queries() -> subroutine:
             for at in range(keys):
                 set_float32(others, at * block + lane, float32_at(row + at * p.mask.column, 0))
         for at in range(keys):
-            tops = score(p, tops, scores + at * line_bytes, others + at * line_bytes, (at - first) * p.causal)
+            tops = score(p, tops, scores + at * line_bytes, others + at * line_bytes, first + at)
         tops = finite(tops)
         for at in range(keys):
             sums = weigh(sums, tops, scores + at * line_bytes)
@@ -313,7 +341,13 @@ def attend() -> Callable[[Attend], None]:
             count = min(block, p.queries - first)
             query, mask = start_of(p.query, batch, head, first), start_of(p.mask, batch, head, first)
             key, value = start_of(p.key, batch, key_head, 0), start_of(p.value, batch, key_head, 0)
-            lines = many(p, query, key, value, mask, first, count) if count > few else 0
+            for lane in range(block if count > few else count):
+                own = first + min(lane, count - 1)
+                span, limit = start_of(p.spans, batch, 0, own), min(p.keys, own + 1) if p.causal else p.keys
+                start = min(max(int32_at(span, 0), 0), limit)
+                set_int32(p.bounds, lane, start)
+                set_int32(p.bounds, block + lane, min(max(int32_at(span, 1), start), limit))
+            lines = many(p, query, key, value, mask, count) if count > few else 0
             for lane in range(count):
                 to = p.result + 4 * ((batch * p.queries + first + lane) * p.heads + head) * p.value_depth
                 gain = float32_at(p.spare, lane)
@@ -321,8 +355,9 @@ def attend() -> Callable[[Attend], None]:
                     for at in range(p.value_depth):
                         set_float32(to, at, float32_at(lines, at * block + lane) * gain)
                 else:  # A NaN from the block may be due to a value that the mask excludes.
-                    keys = min(p.keys, first + lane + 1) if p.causal else p.keys
-                    row, added = query + lane * p.query.row, mask + lane * p.mask.row
-                    one(p, to, row, key, value, added, keys, p.spare + 4 * block)
+                    start, stop = int32_at(p.bounds, lane), int32_at(p.bounds, block + lane)
+                    row, added = query + lane * p.query.row, mask + lane * p.mask.row + start * p.mask.column
+                    keys, values = key + start * p.key.row, value + start * p.value.row
+                    one(p, to, row, keys, values, added, stop - start, p.spare + 4 * block)
 
     return run

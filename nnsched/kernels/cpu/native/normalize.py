@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from nnsched.kernels.cpu.native.numbers import Storage, read, write
 from nnsched.kernels.lowering.coding import Coding
 from nnsched.kernels.simd import target
-from nnsched.kernels.simd.access import load, load_scalar, store
+from nnsched.kernels.simd.access import ELEMENTS, load, load_scalar, size_of, store
 from nnsched.kernels.simd.functions import decay
 from nnsched.kernels.simd.kernel import Kernel
 from nnsched.kernels.simd.records import Address
@@ -164,5 +164,49 @@ def standardize() -> Callable[[Standardize], None]:
             gain = gain_of(p, sums[1])
             for x in range(0, p.length, lanes):
                 deliver(p, centre, gain, row, x)
+
+    return run
+
+
+class RootMeanSquare(NamedTuple):
+    target: Address
+    source: Address
+    scale: Address
+    rows: int
+    length: int
+    epsilon: float
+
+
+@Kernel
+def root_mean_square(dtype: str) -> Callable[[RootMeanSquare], None]:
+    lanes, size = target.current().lanes, size_of(dtype)
+    start = staged(lambda: splat(constant(0, F32)))
+    gain_of = staged(
+        lambda p, total: 1 / intrinsic("sqrt", across(total, Value.__add__) / p.length + p.epsilon)
+    )
+
+    @staged
+    def add(total: Value, address: Value, count: Value | None = None) -> Value:
+        value = load(address, dtype, count).to(F32)
+        return multiply_add(value, value, total)
+
+    @staged
+    def deliver(p: Any, gain: Value, row: Value, x: Value, count: Value | None = None) -> None:
+        value, scale = (load(at + size * x, dtype, count).to(F32) for at in (p.source + row, p.scale))
+        store(p.target + row + size * x, (value * gain * scale).to(ELEMENTS[dtype]), count)
+
+    def run(p: RootMeanSquare) -> None:
+        whole = p.length - p.length % lanes
+        for number in range(p.rows):
+            row, total = number * size * p.length, start()
+            for x in range(0, whole, lanes):
+                total = add(total, p.source + row + size * x)
+            if whole < p.length:
+                total = add(total, p.source + row + size * whole, p.length - whole)
+            gain = gain_of(p, total)
+            for x in range(0, whole, lanes):
+                deliver(p, gain, row, x)
+            if whole < p.length:
+                deliver(p, gain, row, whole, p.length - whole)
 
     return run

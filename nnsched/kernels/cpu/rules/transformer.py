@@ -1,20 +1,24 @@
-"""Layer normalisation and attention."""
+"""Normalisations, rotary embedding and attention."""
+
+import math
 
 import numpy as np
 
-from nnsched.graph.sizes import divide_up, smaller
-from nnsched.graph.types import Kind
+from nnsched.graph.sizes import divide_up, less, smaller
+from nnsched.graph.types import Extents, Kind
 from nnsched.kernels.cpu.native.attention import Attend, Operand, attend, block_queries, spare_bytes
-from nnsched.kernels.cpu.native.normalize import Standardize, standardize
+from nnsched.kernels.cpu.native.normalize import RootMeanSquare, Standardize, root_mean_square, standardize
+from nnsched.kernels.cpu.native.rotary import Rotate, Strides, rotate
 from nnsched.kernels.cpu.places import Places, Rule
-from nnsched.kernels.lowering.sites import Site
+from nnsched.kernels.lowering.coding import dense_strides
+from nnsched.kernels.lowering.sites import Site, all_real
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.kernel import Call
 from nnsched.ops.families.transformer import EXCLUDING, attention_geometry, attention_strides, normalized_rows
 
 
 def _is_float32(site: Site) -> bool:
-    return all(type_.kind is Kind.FLOAT32 for type_ in site.call.inputs if type_)
+    return site.call.output.kind is Kind.FLOAT32
 
 
 def _layer_normalization(places: Places, site: Site) -> None:
@@ -29,6 +33,47 @@ def _layer_normalization(places: Places, site: Site) -> None:
     assembler.share(rows, rows * (100 + 12 * length // target.current().lanes), part)
 
 
+def _rms_normalization(places: Places, site: Site) -> None:
+    (rows, length), dtype = normalized_rows(site.call), site.call.output.dtype
+    to, source, scale = places[site.result], places[site.source()], places[site.source(1)]
+
+    def part(start: int, stop: int) -> list[Call]:
+        offset = start * length * dtype.itemsize
+        record = RootMeanSquare(
+            to + offset, source + offset, scale, stop - start, length, site.call["epsilon"]
+        )
+        return [root_mean_square(record, dtype.name)]
+
+    places.assembler.share(rows, rows * (50 + 6 * length // target.current().lanes), part)
+
+
+def _strides(shape: Extents, rank: int, itemsize: int) -> list[int]:
+    """Of the tensor at that rank, and 0 where it may broadcast."""
+    shape = (1,) * (rank - len(shape)) + shape
+    return [step * less(1, n) for step, n in zip(dense_strides(shape, itemsize), shape, strict=True)]
+
+
+def _rotary_embedding(places: Places, site: Site) -> None:
+    call, dtype = site.call, site.call.output.dtype
+    to, source, cos, sin = (places[index] for index in (site.result, *site.operation.reads))
+    own, table = (Strides(*_strides(call.shape(at), 4, dtype.itemsize)[:3]) for at in (0, 1))
+    cubes, planes, rows, depth = (1, 1, 1, *call.output.extents)[-4:]
+
+    def part(start: int, stop: int) -> list[Call]:
+        record = Rotate(start, stop, to, source, cos, sin, own, table, planes, rows, depth, call.shape(1)[-1])
+        return [rotate(record, dtype.name, bool(call["interleaved"]))]
+
+    count = math.prod((cubes, planes, rows))
+    places.assembler.share(count, count * (40 + 4 * depth // target.current().lanes), part)
+
+
+def _spans(places: Places, site: Site) -> Operand:
+    if (index := site.input(4)) is None:
+        return Operand(places.assembler.numbers([0, 2**31 - 1]), 0, 0, 0, 4)
+    batch, row, _ = _strides(site.call.shape(4), 3, 4)
+    return Operand(places[index], batch, 0, row, 4)
+
+
 def _attention(places: Places, site: Site) -> None:
     call, shape, assembler = site.call, attention_geometry(site.call), places.assembler
 
@@ -36,14 +81,16 @@ def _attention(places: Places, site: Site) -> None:
         address = assembler.numbers([0]) if (index := site.input(position)) is None else places[index]
         return Operand(address, *(4 * stride for stride in attention_strides(call, position)))
 
-    operands = operand(0), operand(1), operand(2), operand(3)
-    spare = assembler.scratch(spare_bytes(shape.keys, shape.depth, shape.value_depth))
+    operands = operand(0), operand(1), operand(2), operand(3), _spans(places, site)
+    bounds_bytes = 8 * block_queries()
+    bounds = assembler.scratch(bounds_bytes + spare_bytes(shape.keys, shape.depth, shape.value_depth))
+    scratch = bounds, bounds + bounds_bytes
     group = shape.heads // shape.key_heads
     sizes = shape.heads, group, shape.queries, shape.keys, shape.depth, shape.value_depth
-    options = call["scale"], EXCLUDING, call["causal"], call["nan_to_zero"]
+    options = call["scale"], EXCLUDING, call["causal"], call["nan_to_zero"], call["softcap"]
 
     def part(start: int, stop: int) -> list[Call]:
-        return [attend(Attend(start, stop, places[site.result], *operands, spare, *sizes, *options))]
+        return [attend(Attend(start, stop, places[site.result], *operands, *scratch, *sizes, *options))]
 
     blocks, depths = divide_up(shape.queries, block_queries()), shape.depth + shape.value_depth
     for_a_key = smaller(blocks * (depths + 30), shape.queries * (depths // 4 + 4))
@@ -53,5 +100,9 @@ def _attention(places: Places, site: Site) -> None:
 
 RULES = {
     "LAYER_NORMALIZATION": Rule(_layer_normalization, _is_float32),
+    "RMS_NORMALIZATION": Rule(_rms_normalization, all_real),
+    "ROTARY_EMBEDDING": Rule(
+        _rotary_embedding, lambda site: all_real(site) and len(site.call.output.extents) <= 4
+    ),
     "ATTENTION": Rule(_attention, _is_float32),
 }

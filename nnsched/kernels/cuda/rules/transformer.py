@@ -48,6 +48,8 @@ def _attention(assembler: Assembler, site: Site) -> None:
 
 def _attention_objection(site: Site) -> str | None:
     shape = attention_geometry(site.call)
+    if site.call["softcap"]:
+        return "the GPU's attention has no softcap"
     fits = max(shape.depth, shape.value_depth) <= MAX_DEPTH
     return None if fits else f"the GPU's attention takes heads of at most {MAX_DEPTH} channels"
 

@@ -17,13 +17,14 @@ from nnsched.model.onnx.operators import (
     recurrent,
     reduction,
     resizing,
+    rotary,
     sequences,
     spectra,
 )
 
 _BY_FUNCTION_BODY = (
     "AffineGrid BlackmanWindow Celu CenterCropPad GeGLU HammingWindow HannWindow "
-    "NegativeLogLikelihoodLoss RMSNormalization RotaryEmbedding Shrink SoftmaxCrossEntropyLoss SwiGLU Swish"
+    "NegativeLogLikelihoodLoss Shrink SoftmaxCrossEntropyLoss SwiGLU Swish"
 )
 
 CONVERTERS: dict[str, Converter] = {
@@ -43,6 +44,7 @@ CONVERTERS: dict[str, Converter] = {
     **recurrent.CONVERTERS,
     **reduction.CONVERTERS,
     **resizing.CONVERTERS,
+    **rotary.CONVERTERS,
     **sequences.CONVERTERS,
     **spectra.CONVERTERS,
 }

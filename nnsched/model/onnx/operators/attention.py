@@ -1,26 +1,30 @@
 """The Attention operator."""
 
 import math
+from functools import reduce
 
 from nnsched.core.errors import require
 from nnsched.graph.types import Kind
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.operators.generation import positions
-from nnsched.model.optimize.attention import attend, can_attend
+from nnsched.model.optimize.attention import HEADS_SECOND, attend, can_attend
 from nnsched.model.optimize.extents import exact_quotient, product
-from nnsched.model.optimize.movement import expanded, extent, joined, reshaped, transposed
+from nnsched.model.optimize.movement import cast, expanded, extent, joined, reshaped, transposed, with_rank
 from nnsched.model.optimize.values import Value
+
+LONGEST = 2**30
+"""No tensor has more keys, and a position plus this still fits 32 bits."""
 
 
 def _attention(op: Operator) -> list[Value] | None:
-    """Capped scores, the output of the scores and mixed types are left to the function body."""
+    """The output of the scores and mixed types are left to the function body."""
     counts = op["q_num_heads"], op["kv_num_heads"], op["kv_num_heads"]
     query, key, value = (_by_head(op.input(at), heads) for at, heads in enumerate(counts))
     mask, past, lengths = op.optional(3), op.optional(4), op.optional(6)
     if not (query and key and value and can_attend(query, key, value)) or key.kind is not value.kind:
         return None
     if (
-        op["softcap"]
+        op["softcap"] < 0
         or op.wants(3)
         or (past and lengths)
         or (mask and mask.kind not in (Kind.BOOL, key.kind))
@@ -31,39 +35,61 @@ def _attention(op: Operator) -> list[Value] | None:
         key, value = joined([op.input(4), key], 2), joined([op.input(5), value], 2)
     if mask and mask.kind is Kind.BOOL:
         mask = mask.select(query.like(0), -math.inf)
-    if mask and op.version >= 24 and mask.rank and mask.dims[-1] != key.dims[2]:
-        last = op.builder.constant([[0, 0]] * (mask.rank - 1) + [[0, 1]])
-        margins = last * (extent(key, 2) - extent(mask, -1))
-        mask = mask.apply("PAD_V2", paddings=margins, pad_value=mask.like(-math.inf))
-    for hidden in _hidden(op, query, key):
-        mask = hidden.select(-math.inf, mask or query.like(0))
+    if mask and op.version >= 24:
+        mask = widened_mask(mask, key)
     scale = op["scale"] if op["scale"] is not None else op.extents(query, "depth", slice(3, 4))[0] ** -0.5
+    causal = bool(op["is_causal"]) and not (past or lengths)
     result = attend(
-        query, key, value, mask, scale=scale, causal=bool(op["is_causal"]) and not (past or lengths)
+        query, key, value, mask, _spans(op, query), scale=scale, causal=causal, softcap=op["softcap"]
     )
-    if op.input().rank == 3:
-        batch, heads, length, depth = result.dims
-        result = reshaped(transposed(result, (0, 2, 1, 3)), (batch, length, product((heads, depth))))
-    return [result, key, value]
+    return [merged_heads(result) if op.input().rank == 3 else result, key, value]
 
 
-def _hidden(op: Operator, query: Value, key: Value) -> list[Value]:
-    """Where the lengths, the windows, and causality after a cache each keep a key from a query."""
-    past, lengths, hidden = op.optional(4), op.optional(6), []
-    rows, columns = expanded(positions(extent(query, 2)), 1), positions(extent(key, 2))
+def widened_mask(mask: Value, key: Value) -> Value:
+    """It excludes the keys beyond its end."""
+    if not mask.rank or mask.dims[-1] == key.dims[2]:
+        return mask
+    last = mask.builder.constant([[0, 0]] * (mask.rank - 1) + [[0, 1]])
+    margins = last * (extent(key, 2) - extent(mask, -1))
+    return mask.apply("PAD_V2", paddings=margins, pad_value=mask.like(-math.inf))
+
+
+def merged_heads(x: Value) -> Value:
+    """From [batch, heads, length, depth] to [batch, length, heads * depth]."""
+    batch, heads, length, depth = x.dims
+    return reshaped(transposed(x, HEADS_SECOND), (batch, length, product((heads, depth))))
+
+
+def spans_of(starts: Value | None, stops: Value) -> Value:
+    """ATTENTION's spans, from integers that broadcast to [batch, queries]."""
+    starts = starts or stops.like(0)
+    pairs = expanded(starts, -1) * [1, 0] + expanded(stops, -1) * [0, 1]
+    return cast(with_rank(pairs, 3), Kind.INT32)
+
+
+def _spans(op: Operator, query: Value) -> Value | None:
+    """What the lengths, the windows, and causality after a cache let each query see."""
+    past, lengths, places, stops = op.optional(4), op.optional(6), positions(extent(query, 2)), []
     if past:
-        rows += extent(past, 2)
+        places += extent(past, 2)
     elif lengths:
-        ends = expanded(lengths, 1, 2, 3)
-        rows += ends - extent(query, 2)
-        hidden.append(columns.test("GREATER_EQUAL", ends))
+        stops.append(expanded(lengths, 1))
+        places += stops[0] - extent(query, 2)
+    left, right = (_window(op, f"{side}_window_size") for side in ("left", "right"))
     if op["is_causal"] and (past or lengths):
-        hidden.append(columns.test("GREATER", rows))
-    for name, distance in ("left_window_size", rows - columns), ("right_window_size", columns - rows):
-        if op[name] not in (None, -1):
-            require(op[name] >= 0, f"its {name} must be -1 or more, but is {op[name]}")
-            hidden.append(distance.test("GREATER", op[name]))
-    return hidden
+        right = 0
+    stops += [] if right is None else [places + (right + 1)]
+    if left is None and not stops:
+        return None
+    least = reduce(lambda a, b: a.apply("MINIMUM", b), stops or [places.like(LONGEST)])
+    return spans_of(None if left is None else places - left, least)
+
+
+def _window(op: Operator, name: str) -> int | None:
+    if op[name] in (None, -1):
+        return None
+    require(op[name] >= 0, f"its {name} must be -1 or more, but is {op[name]}")
+    return int(min(op[name], LONGEST))
 
 
 def _by_head(x: Value, heads: int | None) -> Value | None:
@@ -71,7 +97,7 @@ def _by_head(x: Value, heads: int | None) -> Value | None:
         return x
     batch, length, width = x.dims
     depth = exact_quotient(width, heads or 0)
-    return transposed(reshaped(x, (batch, length, heads, depth)), (0, 2, 1, 3)) if heads and depth else None
+    return transposed(reshaped(x, (batch, length, heads, depth)), HEADS_SECOND) if heads and depth else None
 
 
 CONVERTERS: dict[str, Converter] = {"Attention": _attention}

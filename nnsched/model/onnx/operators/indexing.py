@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from nnsched.core.errors import require
 from nnsched.graph.types import Kind, TensorType
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.operators.generation import filled, positions
@@ -22,6 +23,7 @@ from nnsched.model.optimize.movement import (
 )
 from nnsched.model.optimize.values import Value
 from nnsched.ops.families.elements import Combine
+from nnsched.ops.numeric import normalized_axis
 
 _ONLY_MOVING = (*RESHAPES, "STRIDED_SLICE", "TRANSPOSE", "GATHER", "BROADCAST_TO", "TILE")
 
@@ -119,7 +121,25 @@ def _non_max_suppression(op: Operator) -> Value:
     return op.builder.apply_many("NON_MAX_SUPPRESSION_BY_CLASS", [boxes, op.input(1)], [rows], **limits)[0]
 
 
+def _tensor_scatter(op: Operator) -> Value:
+    """Each batch writes its update into the cache from a place of its own."""
+    cache, update, starts = op.input(), op.input(1), op.optional(2)
+    axis, is_circular = (
+        normalized_axis(op["axis"], cache.rank),
+        op.choice("mode", "linear", "circular") != "linear",
+    )
+    require(axis > 0, "its axis cannot be that of the batch")
+    places = positions(extent(update, axis))
+    places = expanded(starts, *range(1, axis + 1)) + places if starts else places
+    places = places.apply("FLOOR_MOD", extent(cache, axis)) if is_circular else places
+    rows = sliced(shape(update), {0: slice(axis + 1)})
+    outer = [expanded(positions(extent(update, at)), *range(1, axis + 1 - at)) for at in range(axis)]
+    indices = joined([expanded(each.apply("BROADCAST_TO", shape=rows), -1) for each in (*outer, places)], -1)
+    return cache.apply("UPDATE_ND", indices, update)
+
+
 CONVERTERS: dict[str, Converter] = {
+    "TensorScatter": _tensor_scatter,
     "Gather": _gather,
     "GatherElements": lambda op: op.builder.apply("GATHER_ELEMENTS", *op.inputs, axis=op["axis"]),
     "GatherND": _gather_nd,

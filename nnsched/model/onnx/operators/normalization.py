@@ -89,6 +89,22 @@ def _layer(op: Operator) -> list[Value]:
     return [y, *(cast(each, Kind.FLOAT32) for each in (mean, (variance + epsilon).apply("RSQRT")))]
 
 
+def inverse_rms(x: Value, axes: Sequence[int], epsilon: float) -> Value:
+    return ((x * x).apply("MEAN", axes=axes, keep_dims=1) + epsilon).apply("RSQRT")
+
+
+def rms_normalization(op: Operator) -> Value:
+    """The result has the scale's type."""
+    x, scale = op.input(), op.input(1)
+    axes = range(normalized_axis(op["axis"], x.rank), x.rank)
+    pairs = zip(x.dims[axes[0] :], scale.dims, strict=False)
+    whole = len(axes) == scale.rank and scale.type.is_static and x.kind is scale.kind
+    if whole and all(dim == own or (own != 1 and not isinstance(dim, int)) for dim, own in pairs):
+        return x.apply("RMS_NORMALIZATION", scale, epsilon=op["epsilon"])
+    x = at_least_float32(x)
+    return cast(x * inverse_rms(x, axes, op["epsilon"]) * cast(scale, x.kind), scale.kind)
+
+
 def _mean_variance(op: Operator) -> Value:
     """Its function body subtracts the squared mean from the mean square, which cancels."""
     _, centred, variance = _moments(op.input(), op["axes"])
@@ -135,6 +151,7 @@ CONVERTERS: dict[str, Converter] = {
     "InstanceNormalization": widening(_instance),
     "GroupNormalization": widening(_group),
     "LayerNormalization": _layer,
+    "RMSNormalization": rms_normalization,
     "LpNormalization": widening(_lp),
     "MeanVarianceNormalization": widening(_mean_variance),
     "LRN": _local_response,

@@ -1,0 +1,9 @@
+"""A definition of each of ONNX Runtime's own operators that nnsched claims, one file for each family."""
+
+from nnsched.model.onnx.microsoft import grouped_attention, normalization, rotary
+
+DEFINITIONS = {
+    (each.domain, each.name): each
+    for family in (grouped_attention, normalization, rotary)
+    for each in family.DEFINITIONS
+}
