@@ -9,10 +9,12 @@ from nnsched.devices.cache import CacheEntry
 from nnsched.devices.capabilities import Capability, PrepareOptions
 from nnsched.devices.cpu import CpuDevice
 from nnsched.devices.interface import (
+    Carry,
     Costs,
     Device,
     DeviceBuffer,
     DeviceType,
+    KeptState,
     Performance,
     PreparedStep,
     Request,
@@ -44,6 +46,7 @@ __all__ = [
     "BlockingStep",
     "CacheEntry",
     "Capability",
+    "Carry",
     "Costs",
     "CpuDevice",
     "CudaDevice",
@@ -53,6 +56,7 @@ __all__ = [
     "Faults",
     "FeatureLevel",
     "Graph",
+    "KeptState",
     "Kind",
     "Operation",
     "Performance",

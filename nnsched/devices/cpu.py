@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,10 +13,11 @@ from nnsched.core.numbers import plain_number
 from nnsched.core.policy import Priority
 from nnsched.devices.blocking import BlockingDevice, BlockingStep, WorkQueue
 from nnsched.devices.capabilities import DEFAULT_CAPABILITIES, Capability, PrepareOptions
-from nnsched.devices.interface import Costs, DeviceType, PreparedStep, Request, Slot
+from nnsched.devices.cpu_state import CpuState, kept_pairs, state_for
+from nnsched.devices.interface import Carry, Costs, DeviceType, PreparedStep, Request, Slot
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Array
-from nnsched.kernels.cpu.commands import INLINE_CYCLES, CommandBuffer
+from nnsched.kernels.cpu.commands import INLINE_CYCLES, CommandBuffer, Form
 from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.pool.job import Job
 from nnsched.kernels.cpu.pool.state import compile_scheduler
@@ -90,6 +91,7 @@ class CpuDevice(BlockingDevice):
 
 class CpuStep(BlockingStep):
     device: CpuDevice
+    keeps_state = True
 
     def __init__(self, device: CpuDevice, program: Program) -> None:
         super().__init__(device)
@@ -99,20 +101,60 @@ class CpuStep(BlockingStep):
     def submit(self, request: Request, wait_for: Sequence[Fence]) -> Fence:
         """A request that one command buffer serves goes straight to the pool. Python leads the others."""
         arguments: list[Any] = [slot.array for slot in request.inputs]
-        commands = self.program.ready_commands(arguments, are_written=not wait_for)
-        if (
-            commands is None
-            or not (workers := self.device.pool)
-            or not _fits((*request.inputs, *request.outputs), commands)
+        workers, carry = self.device.pool, request.carry
+        if carry and isinstance(carry.before, CpuState):
+            if workers and not wait_for and (fence := self._continue(workers, request, carry, carry.before)):
+                return fence
+        elif (
+            workers
+            and (commands := self.program.ready_commands(arguments, are_written=not wait_for))
+            and not (carry and kept_pairs(commands, carry.pairs))
+            and _fits((*request.inputs, *request.outputs), commands.forms)
         ):
-            return self.device.queues[request.priority].submit(self.execute, request, wait_for)
-        for slot in request.outputs:
-            if slot.array is None:
-                slot.array = np.empty(*commands.forms[len(arguments)])
-            arguments.append(slot.array)
-        return _launch(workers, commands, arguments, request, wait_for)
+            for slot in request.outputs:
+                if slot.array is None:
+                    slot.array = np.empty(*commands.forms[len(arguments)])
+                arguments.append(slot.array)
+            return _launch(workers, commands, arguments, request, wait_for)
+        return self.device.queues[request.priority].submit(self.execute, request, wait_for)
+
+    def _continue(self, workers: Workers, request: Request, carry: Carry, state: CpuState) -> Fence | None:
+        """Launches a run in the state's own memory, if that is ready for it."""
+        given = [slot.array for slot in request.inputs]
+        commands = self.program.bind(inputs := state.completed(given), state.store.room)
+        if (
+            commands
+            and state.is_continued_by(given, kept_pairs(commands, carry.pairs))
+            and state.is_ready_for(commands)
+        ):
+            return _launch_in_place(workers, commands, inputs, request, carry, state)
+        return None
+
+    def _run_in_place(self, request: Request, carry: Carry) -> bool:
+        """Does the copying that `_continue` leaves, and then the run. False if the state cannot be kept."""
+        given, before = [slot.array for slot in request.inputs], cast("CpuState | None", carry.before)
+        if before:
+            before.restore()
+        inputs = before.completed(given) if before else given
+        if any(each is None for each in inputs) or not (commands := self.program.bind(inputs)):
+            return False
+        if not (pairs := kept_pairs(commands, carry.pairs)):
+            return False
+        state = state_for(commands, pairs, given, before)
+        # A tensor that is no longer kept must lose its spare rows.
+        inputs = [
+            None if at in state.inputs else np.asarray(each, order="C") for at, each in enumerate(inputs)
+        ]
+        if not (commands := self.program.bind(inputs := state.completed(inputs), state.store.room)):
+            return False
+        if fence := _launch_in_place(self.device.started_pool(), commands, inputs, request, carry, state):
+            fence.wait_sync()
+        return fence is not None
 
     def execute(self, request: Request) -> None:
+        if (carry := request.carry) and self._run_in_place(request, carry):
+            return
+
         def run_commands(commands: CommandBuffer, inputs: Sequence[Array]) -> list[Array]:
             workers = self.device.started_pool()
             is_tiny = (
@@ -124,8 +166,9 @@ class CpuStep(BlockingStep):
                 _launch(workers, commands, [*inputs, *results], request).wait_sync()
             return results
 
+        inputs = carry.completed(request.inputs) if carry else request.inputs
         hooks = Hooks(run_commands, request.checkpoint, request.loop_timeout)
-        results = self.program.run([slot.array for slot in request.inputs], hooks)
+        results = self.program.run([slot.array for slot in inputs], hooks)
         for slot, result in zip(request.outputs, results, strict=True):
             slot.fill(result)
 
@@ -136,9 +179,9 @@ class CpuStep(BlockingStep):
         return None
 
 
-def _fits(slots: Iterable[Slot], commands: CommandBuffer) -> bool:
+def _fits(slots: Iterable[Slot], forms: Iterable[Form]) -> bool:
     """Kernels check nothing, so each array must be just what the command buffer was made for."""
-    for slot, (shape, dtype) in zip(slots, commands.forms, strict=True):
+    for slot, (shape, dtype) in zip(slots, forms, strict=True):
         array = slot.array
         if array is not None and not (
             array.shape == shape and array.dtype == dtype and array.flags.c_contiguous
@@ -147,14 +190,43 @@ def _fits(slots: Iterable[Slot], commands: CommandBuffer) -> bool:
     return True
 
 
+def _launch_in_place(
+    workers: Workers,
+    commands: CommandBuffer,
+    inputs: Sequence[Any],
+    request: Request,
+    carry: Carry,
+    state: CpuState,
+) -> Fence | None:
+    """Gives None if the arrays are not just what the commands take."""
+    store, arguments, slots = (
+        state.store,
+        [*inputs, *[None] * len(request.outputs)],
+        (*request.inputs, *request.outputs),
+    )
+    for pair, array in zip(store.pairs, store.arrays, strict=True):
+        arguments[len(inputs) + pair.output] = array
+    if kept_pairs(commands, carry.pairs) != store.pairs or not _fits(slots, commands.forms):
+        return None
+    for at in range(len(inputs), len(arguments)):
+        if arguments[at] is None:
+            if slots[at].array is None:
+                slots[at].array = np.empty(*commands.forms[at])
+            arguments[at] = slots[at].array
+    carry.after = state.successor(commands)
+    return _launch(workers, commands, arguments, request, journal=store.journal)
+
+
 def _launch(
     workers: Workers,
     commands: CommandBuffer,
     arguments: Sequence[Any],
     request: Request,
     wait_for: Sequence[Fence] = (),
+    journal: Array | None = None,
 ) -> Fence:
     job = Job(commands, arguments, request.priority, request.deadline, request.loop_timeout)
+    job.journal = journal
 
     def stop(fence: Fence) -> None:
         workers.stop(job, fence.error)

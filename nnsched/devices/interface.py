@@ -3,7 +3,7 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Self
@@ -133,6 +133,43 @@ class Slot:
             self.buffer.write(np.require(result, self.buffer.dtype, "C"))
 
 
+class KeptState(ABC):
+    """Tensors that a step keeps between the runs of a burst, as they were when one of those runs ended.
+
+    A run that begins from this state may fail or be cancelled, and must then leave it as it was.
+    """
+
+    inputs: Collection[int]
+    """The positions of the inputs for which it has values."""
+
+    @abstractmethod
+    def read(self) -> dict[int, Array]:
+        """Blocks while it copies them."""
+
+
+@dataclass(slots=True, eq=False)
+class Carry:
+    """The outputs of a request that are wanted only as inputs of the next, so that the step may keep them."""
+
+    pairs: Mapping[int, int]
+    """From an output's position to its input's."""
+    before: KeptState | None = None
+    """What the step kept last time. It supplies those of its inputs whose slots are empty."""
+    after: KeptState | None = None
+    """The step may set this, and then need not fill the slots of the outputs that it has kept."""
+
+    def completed(self, inputs: Sequence[Slot]) -> list[Slot]:
+        """The inputs, with copies of those that were kept."""
+        kept = self.before.read() if self.before else {}
+        return [
+            Slot(kept[at]) if slot.shape is None and at in kept else slot for at, slot in enumerate(inputs)
+        ]
+
+    def unkept(self, outputs: Sequence[Slot]) -> list[Slot]:
+        kept, pairs = self.after.inputs if self.after else (), self.pairs
+        return [slot for at, slot in enumerate(outputs) if pairs.get(at) not in kept]
+
+
 @dataclass(slots=True, eq=False)
 class Request:
     """One run of one step. Its inputs may have other shapes than the step was prepared for."""
@@ -157,6 +194,8 @@ class Request:
     """From level 29: a token that all requests of one burst share. It can be referred to weakly."""
     binding: object | None = None
     """At level 1000008: such a token for runs whose arguments were bound once."""
+    carry: Carry | None = None
+    """Only for a step that `keeps_state`."""
 
     def promote(self, priority: Priority) -> None:
         """Raises its priority. Two promotions may arrive in either order, so a lower one is ignored."""
@@ -181,6 +220,8 @@ class PreparedStep(ABC):
     """The device's own pair, which counts from feature level 31. None means that level's default."""
     interpreted: Sequence[Origin] = ()
     """The operations that run by their numpy reference rather than by a kernel."""
+    keeps_state = False
+    """Whether it takes `Request.carry`. It must be the whole model, and its device must stop promptly."""
 
     @abstractmethod
     def submit(self, request: Request, wait_for: Sequence[Fence]) -> Fence:

@@ -66,3 +66,9 @@ def lay_out(partition: Partition, types: Mapping[int, TensorType] | None = None)
     )
     shapes = tuple(types[index].shape for index in results)
     return Layout(types, outputs, shapes, temporaries, pool.size)
+
+
+def lay_out_unknown(partition: Partition) -> Layout:
+    """Leaves each tensor's size to its writer."""
+    tensors = partition.graph.tensors
+    return lay_out(partition, {index: tensors[index].type.with_shape(None) for index in partition.boundaries})

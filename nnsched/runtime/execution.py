@@ -15,12 +15,12 @@ from nnsched.runtime.io.tensors import Named, Result, TensorInfo
 class Execution:
     """Any number of tasks may await it. Cancelling one of them, or dropping it, leaves it running."""
 
-    __slots__ = ("__weakref__", "_fallbacks", "_run", "fence", "outputs")
+    __slots__ = ("__weakref__", "_all", "_fallbacks", "_run", "fence", "outputs")
 
     def __init__(self, run: Run, infos: Named[TensorInfo], plan: Plan) -> None:
         self._run, self._fallbacks = run, plan.fallbacks
         self.fence: Fence = run.fence
-        self.outputs = infos.like(
+        self._all = infos.like(
             [
                 PendingOutput(
                     run.fence, run.layout.types[index] if run.layout else info.type.with_shape(None), slot
@@ -28,6 +28,7 @@ class Execution:
                 for info, index, slot in zip(infos, plan.main.graph.outputs, run.outputs, strict=False)
             ]
         )
+        self.outputs = self._all if run.wanted is None else self._all.select(run.wanted)
 
     def done(self) -> bool:
         return self.fence.done()
@@ -46,11 +47,11 @@ class Execution:
         return self._result()
 
     def _result(self) -> Result:
-        for output in self.outputs:
+        for output in self._all:
             if (slot := output.slot).buffer and slot.array is not None:
                 output.slot = Slot(slot.array, slot.padding)  # The caller may now change the array.
-        self._run.outputs = [output.slot for output in self.outputs]
-        return self._run.result(self.outputs.names, self._fallbacks)
+        self._run.outputs = [output.slot for output in self._all]
+        return self._run.result(self._all.names, self._fallbacks)
 
     def __repr__(self) -> str:
         return f"<Execution of {self._run.name!r}: {'done' if self.done() else 'pending'}>"

@@ -20,7 +20,7 @@ from nnsched.core.waiting import checkpoint, outlast
 from nnsched.runtime.engine.launcher import Launcher
 from nnsched.runtime.engine.run import Run
 from nnsched.runtime.execution import Execution
-from nnsched.runtime.io.arguments import Arguments
+from nnsched.runtime.io.arguments import Arguments, positions_of
 from nnsched.runtime.io.buffers import Buffers, allocate, pre_import
 from nnsched.runtime.io.state import BurstState, Claim
 from nnsched.runtime.io.tensors import Result
@@ -74,11 +74,18 @@ class Net:
             pre_import(self.plan, buffers.inputs, buffers.outputs)
         return buffers
 
-    def burst(self, carry: Mapping[str, str] | None = None) -> "Burst":
-        """A stream of runs that keeps the model's variables, and feeds outputs back to the inputs named."""
+    def burst(
+        self, carry: Mapping[str, str] | None = None, outputs: Sequence[str | int] | None = None
+    ) -> "Burst":
+        """A stream of runs that keeps the model's variables, and feeds outputs back to the inputs named.
+
+        `outputs` are the results that its runs give. A carried one that is not among them stays where it
+        was computed, and a cache grows there in place.
+        """
         with concerning(self.name):
             self._launcher.admission.require_open()
-            return Burst(self, BurstState(self._ports, {} if carry is None else carry))
+            wanted = None if outputs is None else positions_of(outputs, self.outputs)
+            return Burst(self, BurstState(self._ports, {} if carry is None else carry, wanted))
 
     async def aclose(self) -> None:
         """Refuses new runs, waits for those in flight, and frees the model, even if this is cancelled."""
@@ -174,13 +181,14 @@ class Net:
         try:
             if options:
                 run.config = config_of(options)
+                if (wanted := options.get("outputs")) is not None:
+                    run.wanted = positions_of(wanted, self.outputs)
             if binding is not None:
                 arguments = binding._claim(run, burst)
             elif burst is not None:
-                state = burst._claim(run)
-                arguments = self._ports.check(inputs, run.config.out, state.variables, state.inputs)
+                arguments = burst._arguments(run, inputs)
             else:
-                arguments = self._ports.check(inputs, run.config.out)
+                arguments = self._ports.check(inputs, run.config.out, run.wanted)
             self._launcher.launch(run, arguments, started)
         except Exception as failure:
             if run.was_enqueued or is_interruption(failure):
@@ -224,12 +232,22 @@ class Burst:
             raise BadStateError("this burst is closed")
         run.burst = state.claim
         state.claim.take(run)
+        run.wanted = state.wanted if run.wanted is None else run.wanted
         return state
+
+    def _arguments(self, run: Run, inputs: Sequence[object]) -> Arguments:
+        state = self._claim(run)
+        run.carry, kept = state.carry(run.wanted), state.kept.inputs if state.kept else ()
+        arguments = self._net._ports.check(
+            inputs, run.config.out, run.wanted, state.variables, state.inputs, kept
+        )
+        run.inputs = arguments.inputs
+        return arguments
 
     def _commit(self, run: Run) -> None:
         try:
             if (state := self._state) is not None:
-                state.commit(run.arrays())
+                state.commit(run.inputs, run.arrays(), run.outputs, run.carry)
         except Error as error:
             raise error.within(self._net.name) from None
 
@@ -280,6 +298,7 @@ class Binding:
         if burst is None:
             return arguments
         require(getattr(burst, "_net", None) is self._net, "burst must be one that this net's burst() made")
+        run.inputs = arguments.inputs
         if not (variables := burst._claim(run).variables):
             return arguments
         return replace(arguments, inputs=[*arguments.inputs[: -len(variables)], *variables], layout=None)

@@ -20,6 +20,8 @@ E = TypeVar("E", bound=IntEnum)
 class RunOptions(TypedDict, total=False):
     out: Any
     """Where to write the outputs, in order or by name: arrays, regions, memories or DLPack tensors."""
+    outputs: Sequence[str | int] | None
+    """The results that are wanted, in order. `out` then has a place for each of these alone."""
     after: Iterable[Fence | Execution] | None
     """The run begins when all of these have succeeded, and fails if one fails."""
     priority: Priority
@@ -38,7 +40,7 @@ class RunOptions(TypedDict, total=False):
 
 
 _YEAR = 365 * 24 * 3600
-_PLAIN_OPTIONS = frozenset({"out", "priority", "timeout", "deadline"})
+_PLAIN_OPTIONS = frozenset({"out", "outputs", "priority", "timeout", "deadline"})
 
 
 def config_of(options: RunOptions) -> RunConfig:

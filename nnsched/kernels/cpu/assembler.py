@@ -23,9 +23,11 @@ from nnsched.graph.sizes import (
 from nnsched.graph.types import Array
 from nnsched.kernels.cpu.commands import FIRST_ARGUMENT, Failure
 from nnsched.kernels.cpu.context import Context
+from nnsched.kernels.cpu.native import journal
 from nnsched.kernels.cpu.native.moving import Axis, Copy, copy
 from nnsched.kernels.cpu.tasks import Assign, Each, Series, Step, Task, when
 from nnsched.kernels.lowering.constants import Constant
+from nnsched.kernels.lowering.in_place import InPlace
 from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import BUFFER_SHIFT, NULL, SCRATCH, Address
 from nnsched.memory.preference import round_up
@@ -82,6 +84,10 @@ class Listing:
     needs: list[Need] = field(default_factory=list)
     failures: dict[int, Failure] = field(default_factory=dict)
     """By the identity of the call."""
+    in_place: tuple[InPlace, ...] = ()
+    room: int = 0
+    """The symbol for how many rows a growing tensor has room for, which is 0 if it has just its own."""
+    journal_bytes: int = journal.HEADER_BYTES
 
 
 class Assembler:

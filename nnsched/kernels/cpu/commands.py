@@ -13,12 +13,13 @@ from nnsched.core.errors import Error
 from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT
 from nnsched.graph.types import Array, Extents
 from nnsched.kernels.lowering.constants import Constant
+from nnsched.kernels.lowering.in_place import InPlace
 from nnsched.kernels.simd.records import BUFFER_SHIFT, SCRATCH
 from nnsched.memory import pages
 
-LOOP_TIMEOUT, REGISTERS = 2 << BUFFER_SHIFT, 3 << BUFFER_SHIFT
+LOOP_TIMEOUT, REGISTERS, JOURNAL = 2 << BUFFER_SHIFT, 3 << BUFFER_SHIFT, 4 << BUFFER_SHIFT
 """Buffers that every run has. The inputs' buffers follow them, then the outputs'."""
-FIRST_ARGUMENT = 4
+FIRST_ARGUMENT = 5
 
 Failure = Callable[[float], Error]
 """Explains a kernel's failure, given the run's loop timeout."""
@@ -48,6 +49,8 @@ class Code:
     threads: int
     has_loops: bool
     failures: Mapping[int, Failure]
+    in_place: tuple[InPlace, ...]
+    """The outputs that may lie on their inputs. Those that grow need a binding with room to do so."""
     arrays: tuple[Array, ...]
     constants: tuple[Constant, ...]
     """These two keep alive what the addresses point into."""
@@ -64,6 +67,8 @@ class CommandBuffer:
     arena_bytes: int
     scratch_bytes: int
     """For each thread."""
+    journal_bytes: int
+    """The most that a run writes to a journal, if it is given one."""
     cycles: int
     """A rough prediction, for one thread."""
     frames: "FramePool"
@@ -101,9 +106,10 @@ class Frame:
             commands.scratch_bytes,
         )
 
-    def bind(self, arguments: Sequence[Array], loop_timeout: float) -> None:
+    def bind(self, arguments: Sequence[Array], loop_timeout: float, journal: Array | None = None) -> None:
         """`arguments` are the inputs, then the outputs."""
         self._loop_timeout[0] = int(min(loop_timeout, _LONGEST_TIMEOUT) * 1e9)
+        self._registers[JOURNAL >> BUFFER_SHIFT] = 0 if journal is None else pages.address_of(journal)
         for buffer, array in enumerate(arguments, FIRST_ARGUMENT):
             self._registers[buffer] = pages.address_of(array)
 

@@ -74,7 +74,11 @@ class _Linker:
         ]
         numbers = {form: at for at, form in enumerate(dict.fromkeys(forms))}
         cycles = sum(command.cycles for command in self._commands)
-        totals = [prologue.operand(arena_bytes), self._scratch, self._tables, prologue.operand(cycles)]
+        totals = [
+            self._scratch,
+            self._tables,
+            *map(prologue.operand, (arena_bytes, listing.journal_bytes, cycles)),
+        ]
         calls, scripts = (np.frombuffer(each, np.uint8) for each in (self._calls, self._scripts))
         settle(list(listing.constants))
         values = np.array(registers.values, np.int64)
@@ -92,6 +96,7 @@ class _Linker:
             threads=self._context.threads,
             has_loops=LOOP_TIMEOUT >> BUFFER_SHIFT in self._lifetimes,
             failures=failures,
+            in_place=listing.in_place,
             arrays=(calls, scripts),
             constants=tuple(listing.constants),
         )
@@ -101,6 +106,7 @@ class _Linker:
             input_count=len(inputs),
             registers=values,
             symbols={number: operand // 8 for number, operand in registers.symbols.items()},
+            room=None if is_fixed(listing.room) else number_of(listing.room),
             prologue=np.frombuffer(prologue.code(), np.uint8) if prologue.words else None,
             local_bytes=round_up(
                 max(self._local_bytes, sizing.local_bytes * bool(sizing.words)), pages.ALIGNMENT

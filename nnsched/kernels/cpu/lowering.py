@@ -93,21 +93,27 @@ def lower(
     inputs = [index for index in graph.inputs if not _holds_sizes(graph.tensors[index])]
     assembler = Assembler(context, len(inputs) + len(graph.outputs), algebra, pause)
     arguments = [FIRST_ARGUMENT + at << BUFFER_SHIFT for at in range(len(inputs) + len(graph.outputs))]
-    _emit_graph(
-        assembler, replace(graph, inputs=tuple(inputs)), arguments[: len(inputs)], arguments[len(inputs) :]
-    )
+    main = replace(graph, inputs=tuple(inputs))
+    _emit_graph(assembler, main, arguments[: len(inputs)], arguments[len(inputs) :], is_main=True)
     guards = [*guards, *algebra.take_guards()]
     return link(assembler.listing, context, graph.types(inputs), graph.types(graph.outputs), guards, pause)
 
 
 def _emit_graph(
-    assembler: Assembler, graph: Graph, inputs: Sequence[Address], outputs: Sequence[Address]
+    assembler: Assembler,
+    graph: Graph,
+    inputs: Sequence[Address],
+    outputs: Sequence[Address],
+    *,
+    is_main: bool = False,
 ) -> None:
     written = {index for operation in graph.operations for index in operation.outputs}
     given = {
         index: address for index, address in zip(graph.outputs, outputs, strict=True) if index in written
     }
     places = Places(assembler, graph, {**dict(zip(graph.inputs, inputs, strict=True)), **given})
+    if is_main:
+        places.allow_in_place()
     items = with_epilogues([site_of(graph, operation) for operation in graph.operations], places.uses)
     _open_windows(places, items)
     planner = Planner(assembler.context.constants, assembler.threads)

@@ -1,19 +1,24 @@
 """Where each tensor of a graph lies. Reshapes and most concatenations are arranged to move nothing."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from nnsched.graph.graph import Graph
-from nnsched.graph.sizes import same
+from nnsched.graph.sizes import equal, larger, same
 from nnsched.graph.types import Extents
 from nnsched.kernels.cpu.assembler import Assembler
+from nnsched.kernels.cpu.commands import JOURNAL
+from nnsched.kernels.cpu.native.journal import entry_bytes
 from nnsched.kernels.cpu.strided import View, view_of
 from nnsched.kernels.lowering.aliasing import homes_of
+from nnsched.kernels.lowering.in_place import in_place_pairs
 from nnsched.kernels.lowering.sites import Site
 from nnsched.kernels.lowering.views import broadcast_strides
-from nnsched.kernels.simd.records import Address
+from nnsched.kernels.simd.records import NULL, Address
+from nnsched.ops.movement import replaced
+from nnsched.ops.signature import Call
 from nnsched.ops.tracing import SizeTensor
 
 
@@ -27,7 +32,46 @@ class Places:
         self.extremes: dict[int, tuple[Address, int]] = {}
         """For tensors that are rounded as a whole: where their extremes lie, and how many."""
         self._addresses = dict(given)
+        self._growing: dict[int, int] = {}
+        self._patched: set[int] = set()
         self._homes = homes_of(graph, set(given))
+
+    def allow_in_place(self) -> None:
+        """Lets a run give one array for an input and for the output that continues it."""
+        graph, listing = self.graph, self.assembler.listing
+        listing.in_place = tuple(in_place_pairs(graph))
+        for output, source, axis in listing.in_place:
+            if axis is None:
+                self._patched.add(graph.outputs[output])
+            else:
+                self._growing |= dict.fromkeys((graph.inputs[source], graph.outputs[output]), axis)
+        listing.room = listing.algebra.symbol(0) if self._growing else 0
+
+    def stored_shape(self, index: int) -> Extents:
+        """The shape that gives a tensor's strides. One that grows in place has spare rows."""
+        shape = self.graph.tensors[index].type.extents
+        if (axis := self._growing.get(index)) is None:
+            return shape
+        return replaced(shape, axis, larger(shape[axis], self.assembler.listing.room))
+
+    def as_stored(self, site: Site) -> Call:
+        """The operation's call, with the stored shape of each input."""
+        types = list(site.call.inputs)
+        for at, index in enumerate(site.operation.inputs):
+            if index is not None:
+                types[at] = site.call.input(at).with_shape(self.stored_shape(index))
+        return replace(site.call, inputs=tuple(types))
+
+    def lies_apart(self, source: int, result: int) -> int:
+        """0 in a run for which `result` is `source` grown in place, and otherwise 1."""
+        return equal(self.assembler.listing.room, 0) if {source, result} <= self._growing.keys() else 1
+
+    def journal_for(self, result: int, runs: int, run_bytes: int) -> Address:
+        """Where to save the runs of bytes that a patch overwrites, if it may be made in place."""
+        if result not in self._patched:
+            return NULL
+        self.assembler.listing.journal_bytes += runs * entry_bytes(run_bytes)
+        return JOURNAL
 
     def __getitem__(self, index: int) -> Address:
         if index not in self._addresses:

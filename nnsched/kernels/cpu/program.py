@@ -134,17 +134,25 @@ class Program:
                 return commands
         elif self._parameters:
             return None
+        if commands := self.bind(inputs, readable=read if are_written else ()):
+            self._bound[key], size = commands, _BYTES_PER_BINDING + commands.registers.nbytes
+            if commands.cycles <= INLINE_CYCLES:
+                size += commands.frame_bytes + commands.argument_bytes
+            self._context.budget.charge(size, partial(self._bound.pop, key, None))
+        return commands
+
+    def bind(
+        self, inputs: Inputs, room: int = 0, readable: Sequence[int] | None = None
+    ) -> CommandBuffer | None:
+        """As `ready_commands`, but it keeps nothing. With `room`, growing tensors have that many rows.
+
+        `readable` are the inputs whose values may decide, if not all.
+        """
         for variant in self._candidates(inputs):
-            may_read = not variant.reads or (are_written and set(variant.reads) <= set(read))
+            may_read = readable is None or all(at in readable for at in variant.reads)
             if not variant.whole or not may_read or (known := variant.symbols(inputs)) is None:
                 continue
-            if commands := variant.whole.bind(known):
-                self._bound[key] = commands
-                buffered = (commands.cycles <= INLINE_CYCLES) * (
-                    commands.frame_bytes + commands.argument_bytes
-                )
-                size = _BYTES_PER_BINDING + commands.registers.nbytes + buffered
-                self._context.budget.charge(size, partial(self._bound.pop, key, None))
+            if commands := variant.whole.bind(known, room):
                 return commands
         return None
 

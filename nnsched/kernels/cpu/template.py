@@ -28,6 +28,8 @@ class Template:
     registers: Array
     symbols: Mapping[int, int]
     """The register of each symbol that it needs, by the symbol's number."""
+    room: int | None
+    """The number of the symbol that gives growing tensors their room, if there are any."""
     prologue: Array | None
     """A script that checks the guards, and fills in the other registers."""
     local_bytes: int
@@ -37,7 +39,7 @@ class Template:
     form_numbers: Sequence[int]
     """Which of them each input has, and then each output."""
     totals: Sequence[int]
-    """Those with the bytes of the arena, the scratch and the tables, and the cycles."""
+    """Those with the bytes of the scratch, the tables, the arena and the journal, and the cycles."""
     frames: FramePool
     _last: list[tuple[list[int], CommandBuffer]] = field(default_factory=list)
 
@@ -50,9 +52,9 @@ class Template:
         prologue = 0 if self.prologue is None else self.prologue.nbytes
         return self.registers.nbytes + prologue + sum(each.nbytes for each in self.code.arrays)
 
-    def bind(self, values: Mapping[int, int]) -> CommandBuffer | None:
+    def bind(self, values: Mapping[int, int], room: int = 0) -> CommandBuffer | None:
         """Gives None if the symbols' values fail a guard, or lead to sizes that are too large."""
-        sizes = [values[number] for number in self.symbols]
+        sizes = [room if number == self.room else values[number] for number in self.symbols]
         for known, last in self._last:
             if known == sizes:
                 return last
@@ -73,7 +75,7 @@ class Template:
                 return None
             registers[0] = registers[REGISTERS >> BUFFER_SHIFT] = 0
         words = registers.data
-        arena_bytes, scratch_bytes, table_bytes, cycles = (words[each] for each in self.totals)
+        scratch_bytes, table_bytes, arena_bytes, journal_bytes, cycles = (words[each] for each in self.totals)
         scratch_bytes += self.local_bytes + table_bytes
         if self.symbols and scratch_bytes > _MOST_SCRATCH_BYTES:
             return None
@@ -82,7 +84,15 @@ class Template:
         is_small = not self.symbols and arena_bytes + self.code.threads * scratch_bytes < _SMALL_FRAME_BYTES
         frames = FramePool() if is_small else self.frames
         return CommandBuffer(
-            self.code, registers, forms, self.input_count, arena_bytes, scratch_bytes, cycles, frames
+            self.code,
+            registers,
+            forms,
+            self.input_count,
+            arena_bytes,
+            scratch_bytes,
+            journal_bytes,
+            cycles,
+            frames,
         )
 
 

@@ -97,8 +97,8 @@ class Launcher:
             layout = self._lay_out(arguments, shapes_given(arguments.inputs))
         if layout and run.delivery:
             run.delivery.aim(layout.output_shapes)
-        if layout and started and not self.batcher and (residency := self.executor.residencies[main]).keepers:
-            residency.keep_pending(outputs[: len(self.ports.outputs)], arguments.destinations, layout)
+        if (started or run.carry) and not self.batcher:
+            self._leave_on_devices(run, arguments, layout, started)
         borrowing = not started or run.binding is not None
         inputs = [*map(slot_for, arguments.inputs, self._preferences, repeat(borrowing))]
         run.layout = layout
@@ -117,8 +117,23 @@ class Launcher:
             frame = Frame(run, main, layout, inputs, outputs, gate, run.fence)
             run.then(turn, partial(self._walk, frame, arguments.are_plain), run.fence)
 
+    def _leave_on_devices(self, run: Run, arguments: Arguments, layout: Layout | None, started: bool) -> None:
+        """Outputs that a later run may read stay where they are computed, if their devices can keep them."""
+        residency, step = self.executor.residencies[self.plan.main], self._only_step
+        if run.carry and step and step.keeps_state:
+            run.shares_carry = True
+        elif layout and residency.keepers:
+            if run.carry:
+                residency.keep_carried(run.outputs, run.carry.pairs, layout)
+            elif started:
+                residency.keep_pending(run.outputs[: len(self.ports.outputs)], arguments.destinations, layout)
+
     def _lay_out(self, arguments: Arguments, shapes: Shapes) -> Layout:
-        layout = self.executor.layout(shapes)
+        layout = (
+            self.ports.open_layout
+            if arguments.layout is self.ports.open_layout
+            else self.executor.layout(shapes)
+        )
         check_shapes(arguments.destinations, layout.output_shapes)
         return layout
 

@@ -56,6 +56,14 @@ class Residency:
                 reserve(slot, room)
                 slot.buffer = self._buffer_for(index, layout.types[index])
 
+    def keep_carried(self, outputs: Sequence[Slot], pairs: Mapping[int, int], layout: Layout) -> None:
+        """Leaves each output on its device alone, if that is its only reader, now and as the next input."""
+        for at, to in pairs.items():
+            index = self._graph.outputs[at]
+            readers = self._readers[index] | self._readers[self._graph.inputs[to]]
+            if index in self.keepers and layout.outputs[at] and readers == {self.keepers[index]}:
+                outputs[at].buffer = self._buffer_for(index, layout.types[index])
+
     def _buffer_for(self, index: int, type_: TensorType) -> DeviceBuffer | None:
         """A device in doubt gets none, since what is only there cannot be had for a fallback."""
         device = self.keepers[index]

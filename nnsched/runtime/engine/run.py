@@ -15,14 +15,14 @@ from nnsched.core.errors import BadStateError, CancelledError, DeadlineError, Er
 from nnsched.core.fence import Fence, all_of
 from nnsched.core.interrupts import absorb, uninterrupted
 from nnsched.core.policy import Priority
-from nnsched.devices.interface import Request, Slot
+from nnsched.devices.interface import Carry, Request, Slot
 from nnsched.graph.types import Array
 from nnsched.plan.layout import Layout
 from nnsched.plan.partition import Fallback, Partition
 from nnsched.runtime.engine.admission import Admission
 from nnsched.runtime.io.outputs import Delivery, arrays_of
 from nnsched.runtime.io.state import Claim
-from nnsched.runtime.io.tensors import Result
+from nnsched.runtime.io.tensors import Named, Result
 from nnsched.runtime.telemetry.records import RunRecord, stamp, timing_of
 from nnsched.runtime.telemetry.trace import Trace
 
@@ -133,6 +133,14 @@ class Run:
     burst: Claim | None = None
     """The claim of its burst, by which a device also knows that burst's runs."""
     binding: Claim | None = None
+    wanted: Sequence[int] | None = None
+    """The positions of the outputs that its caller gets, if not all."""
+    inputs: Sequence[object] = ()
+    """What it was given, if it is a burst's."""
+    carry: Carry | None = None
+    """The outputs that only its burst's next run reads, and the state that its step has kept."""
+    shares_carry = False
+    """Whether the step is told of `carry`."""
     delivery: Delivery | None = None
     outputs: Sequence[Slot] = ()
     layout: Layout | None = None
@@ -273,9 +281,11 @@ class Run:
 
     def result(self, names: tuple[str, ...], earlier: tuple[Fallback, ...]) -> Result:
         """`earlier` are the fallbacks of the net's compilation."""
-        if (results := self._results) is not None:
+        if (results := self._results) is not None and self.wanted is None:
             return Result(results[: len(names)], names, earlier)
-        result = Result(self.arrays()[: len(names)], names, (*earlier, *self.fallbacks))
+        named = Named(self.arrays()[: len(names)], names)
+        named = named if self.wanted is None else named.select(self.wanted)
+        result = Result([*named], named.names, (*earlier, *self.fallbacks))
         if self.config.timing and (record := self.fence.record):
             result.timing = timing_of(record.steps)
         return result

@@ -58,6 +58,7 @@ class StepRunner:
             return make_executor(*compile_graph(name, step.graph, options, job), others, index)
 
         handle = StepHandle(others.monitor.devices[device], prepared)
+        self.keeps_state = prepared.keeps_state and device.stops_promptly
         prepare_again = partial(prepare, device, step.graph, others.preference)
         self.recovery = StepRecovery(handle, others, prepare_again, compile_elsewhere)
 
@@ -159,6 +160,8 @@ class StepAttempt:
             request.burst = run.burst
         if run.binding is not None and Feature.BINDINGS.exists_at(handle.device.feature_level):
             request.binding = run.binding
+        if run.shares_carry:
+            request.carry = run.carry
         if traced := run.fence.record:
             request.timed = Feature.TIMING.exists_at(handle.device.feature_level)
             self._record = StepRecord(self._runner.index, handle.device.name, self._submitted)
@@ -206,7 +209,7 @@ class StepAttempt:
         run.untrack(request)
         if staging is None:
             handle.leave(request.started or (None if error else self._submitted))
-        for slot in request.outputs:
+        for slot in request.carry.unkept(request.outputs) if request.carry else request.outputs:
             if error is None and slot.array is None and slot.buffer is None:
                 error = Error("it reported success without filling its outputs")
         if record := self._record:
@@ -264,8 +267,7 @@ class StepAttempt:
                 fallback = recovery.report(error, executor := job.value)
                 if str(fallback) not in map(str, run.fallbacks):  # A loop comes here in every iteration.
                     run.fallbacks += (fallback,)
-                call = partial(executor.call, run, executor.plan.main, self._inputs, self._outputs, done)
-                run.then(self._waits, call, done)
+                run.then(self._waits, partial(self._run_elsewhere, executor), done)
             elif tried:
                 run.fail(error, done)
             else:
@@ -274,6 +276,13 @@ class StepAttempt:
         done.follows = None
         job = recovery.fallback()
         job.add_callback(lambda _: run.then((), resume, done))
+
+    def _run_elsewhere(self, executor: _Executor) -> None:
+        """The other devices get a copy of any state that the step has kept."""
+        run, inputs = self._run, self._inputs
+        if run.shares_carry and run.carry:
+            inputs, run.carry.after, run.shares_carry = run.carry.completed(inputs), None, False
+        executor.call(run, executor.plan.main, inputs, self._outputs, self._done)
 
 
 def _are_sized(inputs: Sequence[Slot], outputs: Sequence[Slot]) -> bool:

@@ -1,14 +1,15 @@
 """The inputs and outputs of one call, checked together before any device sees them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from nnsched.core.errors import BadDataError, concerning, require
 from nnsched.graph.types import Array, is_known
 from nnsched.model.model import Model
-from nnsched.plan.layout import Layout
+from nnsched.plan.layout import Layout, lay_out_unknown
 from nnsched.plan.plan import Plan
 from nnsched.runtime.io.inputs import (
     Input,
@@ -22,7 +23,7 @@ from nnsched.runtime.io.inputs import (
 )
 from nnsched.runtime.io.memory import Stored
 from nnsched.runtime.io.outputs import Destination, InMemory, check_shapes, destinations_of
-from nnsched.runtime.io.tensors import infos_of
+from nnsched.runtime.io.tensors import Named, TensorInfo, infos_of
 
 _NOTHING: Mapping[int, Any] = {}
 
@@ -49,6 +50,11 @@ class Ports:
         self.outputs = infos_of(plan, graph.outputs, output_names, explicit)
         self.checker = InputChecker(self.inputs, accepted_shapes(model))
         self.initial_state = [np.require(value, requirements=["C", "A"]) for value in model.state]
+        arms = {index for each in graph.operations if each.kind == "IF" for index in each.outputs}
+        self.branched = {at for at, index in enumerate(graph.outputs) if index in arms}
+        """The outputs that an IF gives."""
+        self.open_layout = lay_out_unknown(plan.main)
+        """For a run with inputs whose shapes only its step knows, since that keeps them."""
         self._lay_out = lay_out
         self._usual_layout: Layout | None = None
 
@@ -56,20 +62,24 @@ class Ports:
         self,
         values: Sequence[Any],
         out: object,
+        wanted: Sequence[int] | None = None,
         state: Sequence[Array] | None = None,
-        defaults: Mapping[int, Array | None] = _NOTHING,
+        defaults: Mapping[int, object] = _NOTHING,
+        kept: Collection[int] = (),
     ) -> Arguments:
-        """A burst gives its `state`, and `defaults` for the inputs that it carries."""
-        if usual := self.checker.are_usual(values):
+        """A burst gives its `state`, and `defaults` for the inputs that it carries or that are `kept`."""
+        if usual := not kept and self.checker.are_usual(values):
             inputs, are_plain = values, True
         else:
-            inputs = self.checker.check(self.checker.arrange(values, defaults))
+            inputs = self.checker.check(self.checker.arrange(values, defaults, kept))
             are_plain = all(map(is_contiguous, inputs))
-        destinations = _NOTHING if out is None else destinations_of(out, self.outputs, inputs)
+        destinations = _NOTHING if out is None else destinations_of(out, self.outputs, inputs, wanted)
         if self.initial_state:
             inputs = [*inputs, *(state or self.initial_state)]
         layout: Layout | None
-        if usual and not state:
+        if kept:
+            layout = self.open_layout
+        elif usual and not state:
             layout = self._usual_layout = self._usual_layout or self._lay_out(shapes_given(inputs))
         else:
             layout = self._lay_out(shapes_given(inputs)) if are_plain or all(map(is_sized, inputs)) else None
@@ -85,3 +95,14 @@ def is_sized(given: Input) -> bool:
     if isinstance(given, PendingOutput):
         return is_known(given.type.shape)
     return not isinstance(given, Stored) or given.is_fixed
+
+
+def positions_of(wanted: object, outputs: Named[TensorInfo]) -> tuple[int, ...]:
+    """Checks what a caller gave as `outputs`."""
+    if isinstance(wanted, str) or not isinstance(wanted, Sequence):
+        example = wanted if isinstance(wanted, str) else outputs.names[0]
+        raise BadDataError(f"outputs must be a list of names, such as [{example!r}]")
+    with concerning("outputs"):
+        positions = tuple(map(outputs.position, wanted))
+    require(len(set(positions)) == len(positions), f"outputs names one twice: {list(wanted)}")
+    return positions

@@ -1,7 +1,7 @@
 """Checks a caller's inputs against the model's, and makes the slots in which devices find them."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeGuard
 
@@ -120,8 +120,13 @@ class InputChecker:
                 return False
         return True
 
-    def arrange(self, values: Sequence[object], defaults: Mapping[int, Array | None]) -> list[object]:
-        """One value for each input, from those in order or one dict. Inputs with defaults may be left out."""
+    def arrange(
+        self, values: Sequence[object], defaults: Mapping[int, object], kept: Collection[int]
+    ) -> list[object]:
+        """One value for each input, from those in order or one dict. Inputs with defaults may be left out.
+
+        A default of None is no value, unless that input is `kept`.
+        """
         names = self.infos.names
         needed = [at for at in range(len(names)) if at not in defaults]
         if len(values) == 1 and isinstance(values[0], Mapping):
@@ -131,10 +136,11 @@ class InputChecker:
         else:
             wanted = [names[at] for at in needed]
             raise BadDataError(f"it takes the inputs {wanted}, but got {len(values)}")
-        given = {at: value for at, value in defaults.items() if value is not None} | given
-        if missing := [name for at, name in enumerate(names) if at not in given]:
+        given = {at: value for at, value in defaults.items() if value is not None or at in kept} | given
+        if len(given) < len(names):
+            missing = [name for at, name in enumerate(names) if at not in given]
             raise BadDataError(f"the inputs {missing} are missing")
-        return [given[at] for at in range(len(names))]
+        return [*map(given.__getitem__, range(len(names)))]
 
     def check(self, values: Sequence[object]) -> list[Input]:
         return [None if value is None else self._check(at, value) for at, value in enumerate(values)]

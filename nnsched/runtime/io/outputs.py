@@ -91,8 +91,12 @@ class InMemory(Destination):
         return room
 
 
-def destinations_of(out: Any, infos: Named[TensorInfo], inputs: Sequence[Input]) -> dict[int, Destination]:
-    """Checks what a caller gave as `out`. The destinations are keyed by their output's position."""
+def destinations_of(
+    out: Any, infos: Named[TensorInfo], inputs: Sequence[Input], wanted: Sequence[int] | None = None
+) -> dict[int, Destination]:
+    """Checks what a caller gave as `out` for the outputs wanted. The keys are positions among all outputs."""
+    if wanted is not None:
+        return {wanted[at]: each for at, each in destinations_of(out, infos.select(wanted), inputs).items()}
     if type(out) is not list:
         out = _listed(out, infos.names)
     if len(out) != len(infos.names):

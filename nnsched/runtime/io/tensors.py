@@ -105,6 +105,9 @@ class Named(Sequence[T]):
     def like(self, items: Sequence[U]) -> "Named[U]":
         return Named(items, self.names)
 
+    def select(self, positions: Sequence[int]) -> "Named[T]":
+        return Named([self._items[at] for at in positions], tuple([self.names[at] for at in positions]))
+
     def position(self, key: int | str) -> int:
         if isinstance(key, str) and key in self.names:
             return self.names.index(key)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from nnsched.kernels.cpu.native.journal import save
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import int64_at, load, load_scalar, size_of, store
 from nnsched.kernels.simd.kernel import Kernel
@@ -59,6 +60,7 @@ class Update(NamedTuple):
     outer: int
     runs: int
     run_bytes: int
+    journal: Address
 
 
 @staged
@@ -88,6 +90,8 @@ def copy(unit: int | None) -> Callable[[Copy], None]:
     move = move_unit if unit else _move_run
 
     def run(p: Copy) -> None:
+        if p.target == p.source and p.outer.extent * p.middle.extent * p.inner.extent == 1:
+            return  # A burst's state is both an input and an output.
         for i in range(p.outer.extent):
             for j in range(p.middle.extent):
                 to = p.target + i * p.outer.target + j * p.middle.target
@@ -139,6 +143,7 @@ def update(index_dtype: str) -> Callable[[Update], None]:
             for axis in range(p.outer - 1, -1, -1):
                 extent = int64_at(p.axes, 3 * axis + 1)
                 to, rest = to + rest % extent * int64_at(p.axes, 3 * axis + 2), rest // extent
+            save(p.journal, to, p.run_bytes)
             _move_run(to, p.source + at * p.run_bytes, p.run_bytes)
 
     return run

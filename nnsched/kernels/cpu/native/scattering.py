@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from nnsched.kernels.cpu.native.journal import save
 from nnsched.kernels.cpu.native.numbers import widened
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import int64_at, load, load_scalar, size_of, store
@@ -23,6 +24,7 @@ class ScatterRows(NamedTuple):
     depth: int
     row_bytes: int
     width: int
+    journal: Address
 
 
 class ScatterElements(NamedTuple):
@@ -83,6 +85,7 @@ def scatter_rows(combine: str, dtype: str, index_dtype: str, wraps: bool) -> Cal
                     return 1
                 row = row * extent + index
             to, update = p.target + row * p.row_bytes, p.updates + at * p.row_bytes
+            save(p.journal, to, p.width * size)
             for x in range(0, whole, lanes):
                 update_vector(to + x * size, update + x * size)
             for x in range(whole, p.width):

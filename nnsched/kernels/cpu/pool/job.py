@@ -26,6 +26,8 @@ class Job(Fence):
     frame: Frame
     stopped_by: Error | None = None
     started: float | None = None
+    journal: Array | None = None
+    """Where the run saves what it overwrites in place."""
 
     def __init__(
         self,

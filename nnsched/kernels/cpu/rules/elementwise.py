@@ -6,7 +6,7 @@ from nnsched.graph.types import Extents, Kind
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.native.numbers import Storage
 from nnsched.kernels.cpu.places import Places, Rule
-from nnsched.kernels.cpu.strided import View, mapping
+from nnsched.kernels.cpu.strided import View, copy_bytes, mapping
 from nnsched.kernels.lowering.coding import coding_of
 from nnsched.kernels.lowering.elementwise import (
     KINDS,
@@ -27,6 +27,9 @@ def _changes_only_sign(site: Site) -> bool:
 
 def _emit(places: Places, site: Site) -> None:
     call, shape = site.call, site.call.output.extents
+    if site.operation.kind == "CAST" and call.input().kind is call.output.kind:
+        copy_bytes(places.assembler, places[site.result], places[site.source()], call.output.nbytes)
+        return
     sources = [places.stretched(index, shape) for index in site.operation.reads]
     bounds = bounds_of(site)
     result = places.view(site.result)._replace(coding=coding_of(call.output, bounds))

@@ -65,7 +65,9 @@ def _update_slice(places: Places, site: Site) -> None:
     table = assembler.numbers([each for axis in axes for each in axis], "int64")
     runs = outer, math.prod(patch[:outer]), math.prod(patch[outer:]) * size
     copy_bytes(assembler, result, data, call.output.nbytes)
-    record = Update(result, source, starts, table, len(shape), *runs)
+    record = Update(
+        result, source, starts, table, len(shape), *runs, places.journal_for(site.result, *runs[1:])
+    )
     assembler.command([[update(record, call.input(2).dtype.name)]], call.input(1).nbytes // 8)
 
 

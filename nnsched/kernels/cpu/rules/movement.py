@@ -35,7 +35,7 @@ def _rearrange(places: Places, site: Site) -> None:
 def _join(places: Places, site: Site) -> None:
     call, whole = site.call, places.view(site.result)
     axis = joined_axis(call)
-    outer, row = math.prod(call.output.extents[:axis]), math.prod(call.output.extents[axis:])
+    outer, row = math.prod(call.output.extents[:axis]), math.prod(places.stored_shape(site.result)[axis:])
     size, offset = whole.storage.size, 0
     for position, index in enumerate(site.operation.reads):
         shape = outer, math.prod(call.shape(position)[axis:])
@@ -43,11 +43,12 @@ def _join(places: Places, site: Site) -> None:
         offset += shape[1] * size
         if index in places.windows:
             continue
-        source = _dense(places.view(index), shape)
+        source = _dense(places.view(index), (outer, math.prod(places.stored_shape(index)[axis:])))
         if needs_requantization(call, position):
             mapping("IDENTITY", shape, to, [source]).emit(places.assembler)
         elif not same(source.address, to.address):
-            copying(shape, to, source).emit(places.assembler)
+            with places.assembler.only_if(places.lies_apart(index, site.result)):
+                copying(shape, to, source).emit(places.assembler)
 
 
 def _can_join(site: Site) -> bool:

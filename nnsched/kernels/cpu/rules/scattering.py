@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from nnsched.core.errors import BadDataError
-from nnsched.graph.sizes import is_fixed
+from nnsched.graph.sizes import is_fixed, larger
 from nnsched.graph.types import Extents, Kind, TensorType
 from nnsched.kernels.cpu.native.scattering import ScatterElements, ScatterRows, scatter_elements, scatter_rows
 from nnsched.kernels.cpu.places import Places, Rule
@@ -42,12 +42,16 @@ def _write_rows(
     width, failure = math.prod(shape[depth:]), _out_of_range(site, shape[:depth])
     geometry = places[indices], count, assembler.numbers(shape[:depth], "int64"), depth, width * size
 
+    journal = places.journal_for(site.result, count, width * size)
+
     def part(start: int, stop: int) -> list[Call]:
-        record = ScatterRows(to + start * size, updates + start * size, *geometry, stop - start)
+        record = ScatterRows(to + start * size, updates + start * size, *geometry, stop - start, journal)
         call = scatter_rows(record, *_variant(combine, type_), index_type.dtype.name, is_update)
         return [assembler.fallible(call, failure)]
 
-    assembler.share(width, count * (8 + width * size // 8), part, step=_ROW_PART)
+    assembler.share(
+        width, count * (8 + width * size // 8), part, step=larger(width, 1) if journal else _ROW_PART
+    )
 
 
 def _update_nd(places: Places, site: Site) -> None:

@@ -77,9 +77,11 @@ def _spans(places: Places, site: Site) -> Operand:
 def _attention(places: Places, site: Site) -> None:
     call, shape, assembler = site.call, attention_geometry(site.call), places.assembler
 
+    stored = places.as_stored(site)
+
     def operand(position: int) -> Operand:
         address = assembler.numbers([0]) if (index := site.input(position)) is None else places[index]
-        return Operand(address, *(4 * stride for stride in attention_strides(call, position)))
+        return Operand(address, *(4 * stride for stride in attention_strides(stored, position)))
 
     operands = operand(0), operand(1), operand(2), operand(3), _spans(places, site)
     bounds_bytes = 8 * block_queries()
