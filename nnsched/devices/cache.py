@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nnsched.core import spill
 from nnsched.graph.graph import Graph
 
 _log = logging.getLogger("nnsched")
@@ -66,6 +67,7 @@ def fingerprint(graph: Graph, *, values: bool = True) -> str:
         digest.update(repr((tensor.type, tensor.value is None)).encode())
         if values and tensor.value is not None:
             digest.update(np.ascontiguousarray(tensor.value).data)
+            spill.release(tensor.value)
     for operation in graph.operations:
         attrs = {
             name: fingerprint(value, values=values) if isinstance(value, Graph) else value

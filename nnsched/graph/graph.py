@@ -13,7 +13,7 @@ class Tensor:
     type: TensorType
     name: str = ""
     value: Array | None = field(default=None, repr=False)
-    """Set for a constant. Never written to."""
+    """Set for a constant. Never written to. In a large model it may be a strided view."""
 
 
 @dataclass(frozen=True, slots=True)

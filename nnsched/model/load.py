@@ -2,13 +2,15 @@
 
 import gc
 import importlib.util
+import io
 import math
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
 from nnsched.core.errors import (
     BadDataError,
@@ -19,6 +21,7 @@ from nnsched.core.errors import (
     concerning,
     reason_for,
 )
+from nnsched.core.spill import Spill
 from nnsched.model.model import Model
 from nnsched.model.tflite.convert import model_from_tflite
 from nnsched.model.tflite.schema import IDENTIFIER
@@ -37,20 +40,30 @@ def load(
     """The checked model in a .tflite or .onnx file, given by its path or its contents.
 
     `signature` picks one of a .tflite file's entry points, and names the inputs and outputs as that does.
-    The model keeps nothing that the caller can change, but it maps an .onnx file's external weights.
+    The model keeps nothing that the caller can change: its files may be overwritten or deleted afterwards.
     """
     if isinstance(source, str | os.PathLike):
         path = Path(os.fsdecode(source))
-        with concerning(_printable(str(path))):
-            return _model(_read(path), path, signature)
+        with concerning(_printable(str(path))), _opened(path) as file:
+            return _model(file, path, signature)
     with concerning("the model's bytes"):
-        return _model(_copy(source), None, signature)
+        return _model(io.BytesIO(_copy(source)), None, signature)
 
 
-def _model(data: bytes, path: Path | None, signature: str | None) -> Model:
-    name = _printable(path.name) if path else "model"
-    if data[4:8] == IDENTIFIER:
-        return replace(model_from_tflite(data, name, signature), loop_timeout=math.inf)
+def _model(file: BinaryIO, path: Path | None, signature: str | None) -> Model:
+    _check_format(head := file.read(_HEAD_BYTES))
+    name, size = _printable(path.name) if path else "model", file.seek(0, os.SEEK_END)
+    file.seek(0)
+    with Spill(size) as spill:
+        if head[4:8] == IDENTIFIER:
+            data = spill.read(file, 0, size).data if spill.takes(size) else file.read()
+            model = model_from_tflite(data, name, signature)
+        else:
+            model = _onnx_importer(signature)(file, name, path, spill)
+    return replace(model, loop_timeout=math.inf)
+
+
+def _onnx_importer(signature: str | None) -> Callable[[BinaryIO, str, Path | None, Spill], Model]:
     if signature is not None:
         raise BadIndexError(f"it has no signature {signature!r}; an .onnx file has none")
     if importlib.util.find_spec("onnx") is None:
@@ -58,7 +71,7 @@ def _model(data: bytes, path: Path | None, signature: str | None) -> Model:
     with _letting_threads_run():  # The extra is optional, and slow to import.
         from nnsched.model.onnx.convert import model_from_onnx
 
-    return replace(model_from_onnx(data, name, path), loop_timeout=math.inf)
+    return model_from_onnx
 
 
 @contextmanager
@@ -78,29 +91,33 @@ def _printable(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
-def _read(path: Path) -> bytes:
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
     try:
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise FileError("cannot read it: it is not a regular file")
-        with path.open("rb", buffering=0) as file:
-            _check_format(file.read(_HEAD_BYTES))
-            file.seek(0)
-            return file.read()
+        with _open(path) as file:
+            yield file
     except Error:
         raise
-    except (OSError, ValueError) as failure:
+    except OSError as failure:
         raise FileError(f"cannot read it: {reason_for(failure)}") from failure
     except MemoryError:
         raise Error("it does not fit in memory", ResultCode.OUT_OF_MEMORY) from None
 
 
+def _open(path: Path) -> BinaryIO:
+    try:
+        if stat.S_ISREG(path.stat().st_mode):
+            return path.open("rb")
+    except ValueError as failure:
+        raise FileError(f"cannot read it: {reason_for(failure)}") from failure
+    raise FileError("cannot read it: it is not a regular file")
+
+
 def _copy(source: bytes | bytearray | memoryview) -> bytes:
     try:
-        data = source if type(source) is bytes else memoryview(source).tobytes()
+        return source if type(source) is bytes else memoryview(source).tobytes()
     except (TypeError, ValueError):
         raise BadDataError(f"expected a path or a file's bytes, not {type(source).__name__}") from None
-    _check_format(data[:_HEAD_BYTES])
-    return data
 
 
 def _check_format(head: bytes) -> None:

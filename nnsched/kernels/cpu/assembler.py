@@ -26,7 +26,7 @@ from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.native import journal
 from nnsched.kernels.cpu.native.moving import Axis, Copy, copy
 from nnsched.kernels.cpu.tasks import Assign, Each, Series, Step, Task, when
-from nnsched.kernels.lowering.constants import Constant
+from nnsched.kernels.lowering.constants import Constant, Deferred
 from nnsched.kernels.lowering.in_place import InPlace
 from nnsched.kernels.simd.kernel import Call
 from nnsched.kernels.simd.records import BUFFER_SHIFT, NULL, SCRATCH, Address
@@ -129,7 +129,9 @@ class Assembler:
         self.listing.needs.append(Need(self._table_bytes, True, self._loops))
         return SCRATCH + self.listing.tables + start
 
-    def constant(self, key: Hashable, make: Callable[[], Array], *sources: Array | None) -> Address:
+    def constant(
+        self, key: Hashable, make: Callable[[], Array | Deferred], *sources: Array | None
+    ) -> Address:
         constant, known = self.context.constants.get(key, sources, make), self.listing.constants
         if constant not in known:
             known[constant] = self._number()

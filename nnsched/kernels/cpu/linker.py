@@ -80,7 +80,7 @@ class _Linker:
             *map(prologue.operand, (arena_bytes, listing.journal_bytes, cycles)),
         ]
         calls, scripts = (np.frombuffer(each, np.uint8) for each in (self._calls, self._scripts))
-        settle(list(listing.constants))
+        settle(list(listing.constants), self._pause)
         values = np.array(registers.values, np.int64)
         values[list(self._within_registers)] = list(self._within_registers.values())
         values[self._scripts_at] = pages.address_of(scripts)

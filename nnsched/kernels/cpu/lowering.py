@@ -16,6 +16,7 @@ from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.rules import (
     detection,
     elementwise,
+    embedding,
     fourier,
     generation,
     gru,
@@ -53,7 +54,7 @@ from nnsched.ops.tracing import SizeTensor, has_sizes
 def native_kinds() -> frozenset[str]:
     """The operations that have kernels, at least in their usual forms, or that the shapes alone decide."""
     folded = (name for name, signature in signatures().items() if signature.reads_only_shapes)
-    return frozenset((*RULES, *DECOMPOSITIONS, *layer.KINDS, *folded))
+    return frozenset((*RULES, *DECOMPOSITIONS, *layer.KINDS, layer.BLOCKWISE, *folded))
 
 
 def prepared(graph: Graph) -> Graph:
@@ -115,6 +116,7 @@ def _emit_graph(
     if is_main:
         places.allow_in_place()
     items = with_epilogues([site_of(graph, operation) for operation in graph.operations], places.uses)
+    places.layers = [each for item in items if isinstance(item, list) for each in item]
     _open_windows(places, items)
     planner = Planner(assembler.context.constants, assembler.threads)
     for item in items:
@@ -193,7 +195,7 @@ def _emit_while(places: Places, site: Site) -> None:
 _FAMILIES = (
     *(detection, elementwise, gru, indexing, lstm, matmul, movement),
     *(resize, rounding, scanning, searching, statistics, transformer),
-    *(fourier, generation, resampling, scattering, warping),
+    *(embedding, fourier, generation, resampling, scattering, warping),
 )
 RULES: dict[str, Rule] = {
     **{kind: rule for family in _FAMILIES for kind, rule in family.RULES.items()},

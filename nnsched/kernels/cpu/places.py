@@ -14,6 +14,7 @@ from nnsched.kernels.cpu.native.journal import entry_bytes
 from nnsched.kernels.cpu.strided import View, view_of
 from nnsched.kernels.lowering.aliasing import homes_of
 from nnsched.kernels.lowering.in_place import in_place_pairs
+from nnsched.kernels.lowering.layer import Layer
 from nnsched.kernels.lowering.sites import Site
 from nnsched.kernels.lowering.views import broadcast_strides
 from nnsched.kernels.simd.records import NULL, Address
@@ -31,6 +32,8 @@ class Places:
         """Tensors that a layer writes straight into some channels of another: that one, and the offset."""
         self.extremes: dict[int, tuple[Address, int]] = {}
         """For tensors that are rounded as a whole: where their extremes lie, and how many."""
+        self.layers: list[Layer] = []
+        """Those of the graph, for a look-up to find the one whose weights it shares."""
         self._addresses = dict(given)
         self._growing: dict[int, int] = {}
         self._patched: set[int] = set()

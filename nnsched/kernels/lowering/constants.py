@@ -3,20 +3,44 @@
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from nnsched.core import spill
 from nnsched.graph.types import Array
 from nnsched.memory import pages
 from nnsched.memory.preference import round_up
+
+_LARGE_BYTES = 4 << 20
+
+
+class Deferred(NamedTuple):
+    """Bytes that are written straight to their final place, so that they never exist twice."""
+
+    nbytes: int
+    fill: Callable[[Array], None]
+    """It is given zeros."""
 
 
 @dataclass(eq=False)
 class Constant:
     data: Array
     sources: tuple[Array | None, ...]
-    """Kept alive, since their identities are part of the key."""
+    """Kept alive, since their addresses are part of the key."""
     is_settled: bool = False
+    fill: Callable[[Array], None] | None = None
+    """Until it is called, the data only has the right size."""
+
+
+def memory_of(array: Array | None) -> Hashable:
+    """The same for equal views of one memory, as tied weights are."""
+    return None if array is None else (pages.address_of(array), array.shape, array.strides, array.dtype)
+
+
+def _is_read_in_place(array: Array) -> bool:
+    """Of a large table, only the rows that runs look up then take memory."""
+    return array.nbytes >= _LARGE_BYTES and array.flags.c_contiguous and spill.is_spilled(array)
 
 
 class Constants:
@@ -26,27 +50,39 @@ class Constants:
         self._known: weakref.WeakValueDictionary[Hashable, Constant] = weakref.WeakValueDictionary()
 
     def has(self, key: Hashable, sources: tuple[Array | None, ...]) -> bool:
-        return (key, *map(id, sources)) in self._known
+        return (key, *map(memory_of, sources)) in self._known
 
     def total_bytes(self) -> int:
         return sum(constant.data.nbytes for constant in list(self._known.values()))
 
-    def get(self, key: Hashable, sources: tuple[Array | None, ...], make: Callable[[], Array]) -> Constant:
+    def get(
+        self, key: Hashable, sources: tuple[Array | None, ...], make: Callable[[], Array | Deferred]
+    ) -> Constant:
         """`key` and `sources` must decide what `make` gives."""
-        key = key, *map(id, sources)
+        key = key, *map(memory_of, sources)
         constant = self._known.get(key)
         if constant is None:
-            constant = self._known[key] = Constant(make(), sources)
+            if isinstance(made := make(), Deferred):
+                constant = Constant(np.broadcast_to(np.uint8(0), made.nbytes), sources, fill=made.fill)
+            else:
+                constant = Constant(made, sources, is_settled=_is_read_in_place(made))
+            self._known[key] = constant
+            spill.release(*sources)
         return constant
 
 
-def settle(constants: Sequence[Constant]) -> None:
+def settle(constants: Sequence[Constant], pause: Callable[[], None]) -> None:
     """Moves the new ones into one block, in the order of use, so that prefetching runs on into the next."""
     new = [constant for constant in constants if not constant.is_settled]
     sizes = [round_up(constant.data.nbytes, pages.ALIGNMENT) for constant in new]
     free = pages.allocate(sum(sizes))
     for constant, size in zip(new, sizes, strict=True):
+        pause()
         data = constant.data
-        constant.data = free[: data.nbytes].view(data.dtype).reshape(data.shape)
-        np.copyto(constant.data, data)
-        constant.is_settled, free = True, free[size:]
+        place = free[: data.nbytes].view(data.dtype).reshape(data.shape)
+        if constant.fill:
+            constant.fill(place)
+        else:
+            np.copyto(place, data)
+        spill.release(*constant.sources)
+        constant.data, constant.fill, constant.is_settled, free = place, None, True, free[size:]

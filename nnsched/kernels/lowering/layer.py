@@ -13,6 +13,7 @@ from nnsched.graph.sizes import all_same, hint_of, is_fixed, same
 from nnsched.graph.types import Array, TensorType
 from nnsched.kernels.lowering.coding import UNBOUNDED
 from nnsched.kernels.lowering.sites import Site, is_real
+from nnsched.ops.families.blockwise import Blocks, blocks_of
 from nnsched.ops.families.convolution import Convolution, filter_by_output, geometry
 from nnsched.ops.families.dense import dense_geometry, matmul_geometry
 from nnsched.ops.numeric import activation_range
@@ -22,6 +23,26 @@ from nnsched.ops.windows import Sweep
 
 CONVOLUTIONS = kinds_with(Trait.CONVOLUTION)
 KINDS = (*CONVOLUTIONS, "FULLY_CONNECTED", "BATCH_MATMUL")
+BLOCKWISE = "BLOCKWISE_FULLY_CONNECTED"
+"""It is a layer too, for a back end that has kernels for it."""
+
+
+@dataclass(frozen=True, eq=False)
+class BlockwiseWeights:
+    blocks: Blocks
+    data: Array
+    scales: Array
+    zeros: Array | None
+    rounds_input: bool
+
+
+def blockwise_weights(site: Site) -> BlockwiseWeights:
+    data, scales, zeros = map(site.constant, (1, 2, 3))
+    assert data is not None
+    assert scales is not None
+    return BlockwiseWeights(
+        blocks_of(site.call), data, scales, zeros, site.call.attrs.get("round_input", False)
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +53,8 @@ class Weights:
     biases: tuple[Array, ...]
     origins: tuple[Array, ...]
     """The model's own arrays, by which the packed form is found again."""
+    blockwise: BlockwiseWeights | None = None
+    """If it is set, the filter only holds the bytes of the codes."""
 
     def centred(self) -> Array:
         """Without the zero point."""
@@ -171,8 +194,8 @@ def reach(sweep: Sweep, outputs: int) -> int:
 def is_layer(site: Site) -> bool:
     call, kind = site.call, site.operation.kind
     if (
-        kind not in KINDS
-        or not site.are_constant([1, 2])
+        kind not in (*KINDS, BLOCKWISE)
+        or not site.are_constant(range(1, len(call.inputs)))
         or not (is_real(call.input()) and is_real(call.output))
     ):
         return False
@@ -180,7 +203,7 @@ def is_layer(site: Site) -> bool:
         weights, columns_axis = call.input(1), len(call.shape(1)) - 1 - call["adj_y"]
         by_column = weights.channels is None or weights.channels.axis == columns_axis
         return by_column and not call["adj_x"] and math.prod(weights.extents[:-2]) == 1
-    return kind == "FULLY_CONNECTED" or all(map(_pads_modestly, (geometry(call).down, geometry(call).across)))
+    return kind not in CONVOLUTIONS or all(map(_pads_modestly, (geometry(call).down, geometry(call).across)))
 
 
 def _pads_modestly(sweep: Sweep) -> bool:
@@ -189,22 +212,27 @@ def _pads_modestly(sweep: Sweep) -> bool:
     return all(need <= 4 * sweep.source + 128 for need in needs)
 
 
+def _dense_shape(site: Site, depth: int, columns: int) -> Convolution:
+    return Convolution(1, _line(site.call.output.size // columns), _line(1), 1, depth, columns)
+
+
 def layer_of(site: Site) -> Layer:
     call, stored = site.call, site.constant(1)
     assert stored is not None
+    blockwise = blockwise_weights(site) if site.operation.kind == BLOCKWISE else None
     if site.operation.kind in CONVOLUTIONS:
         shape, filter_ = geometry(call), filter_by_output(call, stored)
+    elif blockwise:
+        shape, filter_ = _dense_shape(site, blockwise.blocks.depth, len(stored)), stored[:, None, None]
     else:
         dense = site.operation.kind == "FULLY_CONNECTED"
         product = (dense_geometry if dense else matmul_geometry)(call)
-        shape = Convolution(
-            1, _line(call.output.size // product.columns), _line(1), 1, product.depth, product.columns
-        )
+        shape = _dense_shape(site, product.depth, product.columns)
         filter_ = (stored if dense or call["adj_y"] else stored.mT).reshape(
             product.columns, 1, 1, product.depth
         )
-    biases = () if (bias := site.constant(2)) is None else (bias,)
-    weights = Weights(filter_, call.input(1), biases, (stored, *biases))
+    biases = () if (bias := site.constant(4 if blockwise else 2)) is None else (bias,)
+    weights = Weights(filter_, call.input(1), biases, (stored, *biases), blockwise)
     return Layer(
         shape,
         weights,

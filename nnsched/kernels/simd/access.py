@@ -1,6 +1,6 @@
 """Loads, stores and atomics for staged code. An address is a plain integer, in bytes.
 
-Element types are named as numpy names them.
+Element types are named as numpy names them. A "bfloat16" is loaded as its bits.
 """
 
 from collections.abc import Callable
@@ -31,14 +31,14 @@ ELEMENTS = {
     "float16": F16,
     "bool": I8,
     **dict.fromkeys(("int8", "uint8"), I8),
-    **dict.fromkeys(("int16", "uint16"), I16),
+    **dict.fromkeys(("int16", "uint16", "bfloat16"), I16),
     **dict.fromkeys(("int32", "uint32"), I32),
     "int64": I64,
 }
 
 
 def size_of(dtype: str) -> int:
-    return np.dtype(dtype).itemsize
+    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
 
 
 def _pointer(address: Value) -> Value:

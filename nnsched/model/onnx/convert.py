@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import ModelProto, NodeProto, ValueInfoProto, defs
 
 from nnsched.core.errors import BadDataError, concerning, require
+from nnsched.core.spill import Spill
 from nnsched.graph.graph import Graph, Operation, Origin, Tensor
 from nnsched.graph.structure import check_extent
 from nnsched.model.model import Model
@@ -30,6 +32,7 @@ from nnsched.model.onnx.scope import Conversion, Scope
 from nnsched.model.onnx.sequences import Item, as_tensor
 from nnsched.model.onnx.symbols import Symbols, symbols_of, with_trial_shapes
 from nnsched.model.onnx.tensors import Weights, declared_type
+from nnsched.model.onnx.wire import without_weights
 from nnsched.model.optimize.graph_builder import GraphBuilder
 from nnsched.model.optimize.passes import optimized
 from nnsched.model.optimize.values import Allowance, UnknownRankError, Value
@@ -39,8 +42,8 @@ NEWEST_OPSET = 29
 
 
 @np.errstate(all="ignore")  # Weights may be infinite, or fold to that.
-def model_from_onnx(data: bytes, name: str, path: Path | None) -> Model:
-    graph, output_names, symbols, allowance = _imported(data, path)
+def model_from_onnx(source: BinaryIO, name: str, path: Path | None, spill: Spill) -> Model:
+    graph, output_names, symbols, allowance = _imported(source, path, spill)
     check_extent(graph)
     with as_bad_data():
         graph = optimized(graph, allowance)
@@ -52,16 +55,22 @@ def model_from_onnx(data: bytes, name: str, path: Path | None) -> Model:
     return Model(with_trial_shapes(graph, symbols), name, free_axes=free_axes)
 
 
-def _imported(data: bytes, path: Path | None) -> tuple[Graph, list[str], Symbols, Allowance]:
-    """The parsed file holds a copy of the weights, which goes when this returns."""
+def _imported(
+    source: BinaryIO, path: Path | None, spill: Spill
+) -> tuple[Graph, list[str], Symbols, Allowance]:
+    """A small file is parsed whole. That holds a copy of the weights, which goes when this returns."""
     try:
-        file = ModelProto.FromString(data)
-    except DecodeError:
+        size = spill.model_bytes
+        file = ModelProto.FromString(without_weights(source, size) if spill.takes(size) else source.read())
+    except (DecodeError, ValueError):
         raise BadDataError("it starts like an .onnx file, but is truncated or damaged") from None
     opset, newest = standard_opset(file.opset_import), min(NEWEST_OPSET, defs.onnx_opset_version())
     require(file.graph.output and file.opset_import, "it has no outputs or no opset, so it may be truncated")
     require(opset is None or 0 < opset <= newest, f"it has opset {opset}, and nnsched reads up to {newest}")
-    weights, functions = Weights(path, len(data)), {(f.domain, f.name, f.overload): f for f in file.functions}
+    weights, functions = (
+        Weights(path, source, spill),
+        {(f.domain, f.name, f.overload): f for f in file.functions},
+    )
     check_node_count(file.graph.node, functions)
     conversion = Conversion(weights, functions, _convert_node)
     scope = Scope(conversion, GraphBuilder(weights.allowance), opset or newest)

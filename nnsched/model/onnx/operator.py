@@ -25,6 +25,7 @@ _WITHOUT_EFFECT = {
     "consumed_inputs",
 }
 """Attributes that matter only to training, to types that are refused, or to what is left unspecified."""
+_TAKING_HALF_BYTES = ("Cast", "DequantizeLinear", "GatherBlockQuantized")
 
 
 @cache
@@ -78,7 +79,7 @@ class Operator:
         if position >= len(names) or not names[position]:
             return None
         stored = self.scope.stored(names[position])
-        if stored and stored.data_type in WIDENED and self.schema.name not in ("Cast", "DequantizeLinear"):
+        if stored and stored.data_type in WIDENED and self.schema.name not in _TAKING_HALF_BYTES:
             kind_of(stored.data_type)  # It is refused, since any other result would depend on the width.
         value = self.scope.read(names[position])
         if self._widens and value.kind is Kind.FLOAT16:

@@ -1,18 +1,24 @@
 """The types and contents of a file's tensors, those in other files included."""
 
 import math
-import mmap
+import os
 import stat
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from onnx import TensorProto, TypeProto, helper, numpy_helper
 
 from nnsched.core.errors import BadDataError, FileError, reason_for, require
+from nnsched.core.spill import Spill
 from nnsched.graph.limits import MAX_CONSTANT_GROWTH, MAX_RANK, MAX_TENSOR_BYTES, SPARE_CONSTANT_BYTES
 from nnsched.graph.types import Array, Kind, TensorType
 from nnsched.model.onnx.errors import UnsupportedError, support
+from nnsched.model.onnx.wire import OWN_FILE
 from nnsched.model.optimize.values import Allowance
+from nnsched.ops.families.blockwise import unpacked
 
 KINDS: dict[int, Kind] = {
     TensorProto.FLOAT: Kind.FLOAT32,
@@ -56,9 +62,14 @@ def declared_type(type_: TypeProto) -> TensorType:
 class Weights:
     """Reads constants, and counts them against the size of the files that they come from."""
 
-    def __init__(self, path: Path | None, size: int) -> None:
-        self.allowance = Allowance(MAX_CONSTANT_GROWTH * size + SPARE_CONSTANT_BYTES)
-        self._path, self._maps = path, dict[tuple[int, int], mmap.mmap | bytes]()
+    def __init__(self, path: Path | None, file: BinaryIO, spill: Spill) -> None:
+        self.allowance = Allowance(
+            MAX_CONSTANT_GROWTH * spill.model_bytes + SPARE_CONSTANT_BYTES, spill=spill
+        )
+        self._path, self._file, self._size = path, file, spill.model_bytes
+        self._counted: set[Hashable] = set()
+        self._ranges: dict[Hashable, Array] = {}
+        """Tensors that name the same bytes share them."""
 
     def contents(self, tensor: TensorProto) -> Array:
         """In the file's own element type, which need not be one of ours."""
@@ -75,8 +86,8 @@ class Weights:
         if tensor.data_location != TensorProto.EXTERNAL:
             array = _embedded(tensor)
         elif tensor.data_type in WIDENED:
-            packed = self._external(tensor, -(-math.prod(shape) // 2)).tobytes()
-            array = _embedded(TensorProto(dims=shape, data_type=tensor.data_type, raw_data=packed))
+            packed = self._external(tensor, -(-math.prod(shape) // 2)).view(WIDENED[tensor.data_type].dtype)
+            array = unpacked(packed, 4)[: math.prod(shape)].reshape(shape)
         else:
             array = self._external(tensor, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
         require(self.allowance.take(array.nbytes), "the constants are above the limit for files of this size")
@@ -90,31 +101,39 @@ class Weights:
         except ValueError:
             raise BadDataError(f"its offset and length in {location!r} must be whole numbers") from None
         fits = length in (size, 0)  # Some tools write 0 for a length that they leave to the shape.
-        require(fits, f"it has {length:,} bytes in {location!r}, where its shape needs {size:,}")
+        place = "" if location == OWN_FILE else f" in {location!r}"
+        require(fits, f"it has {length:,} bytes{place}, where its shape needs {size:,}")
         if not size:
             return np.empty(0, np.uint8)
-        data = self._mapped(location)
-        inside = 0 <= offset <= len(data) - size
-        require(inside, f"its {size:,} bytes at {offset:,} lie outside {location!r}, which has {len(data):,}")
-        return np.frombuffer(data, np.uint8, size, offset)
+        if location == OWN_FILE:
+            return self._read(self._file, self._size, location, offset, size)
+        with self._opened(location) as file:
+            status = os.fstat(file.fileno())
+            if (key := (status.st_dev, status.st_ino)) not in self._counted:
+                self._counted.add(key)
+                self.allowance.constant_bytes += MAX_CONSTANT_GROWTH * status.st_size
+                self.allowance.spill.model_bytes += status.st_size
+            return self._read(file, status.st_size, location, offset, size)
 
-    def _mapped(self, location: str) -> mmap.mmap | bytes:
+    def _read(self, file: BinaryIO, length: int, location: str, offset: int, size: int) -> Array:
+        inside = 0 <= offset <= length - size
+        require(inside, f"its {size:,} bytes at {offset:,} lie outside {location!r}, which has {length:,}")
+        if (key := (location, offset, size)) not in self._ranges:
+            self._ranges[key] = self.allowance.spill.read(file, offset, size)
+        return self._ranges[key]
+
+    @contextmanager
+    def _opened(self, location: str) -> Iterator[BinaryIO]:
         if self._path is None:
             raise BadDataError(
                 f"it is stored in the file {location!r}; load the model by its path, not its bytes"
             )
         try:
             target = _confined(self._path, location)
-            status = target.stat()
-            if not stat.S_ISREG(status.st_mode):
+            if not stat.S_ISREG(target.stat().st_mode):
                 raise OSError("it is not a regular file")
-            if (key := (status.st_dev, status.st_ino)) not in self._maps:
-                with target.open("rb") as file:
-                    self._maps[key] = (
-                        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if status.st_size else b""
-                    )
-                self.allowance.constant_bytes += MAX_CONSTANT_GROWTH * status.st_size
-            return self._maps[key]
+            with target.open("rb") as file:
+                yield file
         except BadDataError:
             raise
         except (OSError, RuntimeError, TypeError, ValueError) as failure:

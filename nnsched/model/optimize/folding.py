@@ -6,11 +6,13 @@ from nnsched.graph.types import Array, Kind
 from nnsched.model.optimize.movement import RESHAPES, reshaped
 from nnsched.model.optimize.shapes import ELEMENTWISE, inferred_dims
 from nnsched.model.optimize.values import Node, Value, constant_operand
-from nnsched.ops.registry import kinds_with
+from nnsched.ops.calls import make_call
+from nnsched.ops.reference import run_call
+from nnsched.ops.registry import kinds_with, signature_of
 from nnsched.ops.signature import Trait
 
-_LAYERS = kinds_with(Trait.LAYER) - {"BATCH_MATMUL"}
-"""Those that have a bias."""
+_LAYERS = kinds_with(Trait.LAYER) - {"BATCH_MATMUL", "BLOCKWISE_FULLY_CONNECTED"}
+"""Those whose inputs are data, weights and a bias."""
 _LARGEST_AMOUNT = 2.0**20
 """Beyond this a constant is a mask or a trick of rounding. Inside a sum it would overflow or cancel."""
 
@@ -122,3 +124,15 @@ def real_weights(node: Node) -> Value | None:
     if node.kind == "FULLY_CONNECTED" and node.source.made_by("ROUND_TO_8_BITS"):
         return None
     return node.redone(node.source, node.operands[1].apply("DEQUANTIZE", to=node.source.kind))
+
+
+def real_matrix(node: Node) -> Value | None:
+    """Blockwise weights that no product or look-up took as they were, and that each run would widen again."""
+    if node.kind != "BLOCKWISE_GATHER" or node.inputs[0] or any(each.array is None for each in node.operands):
+        return None
+    builder, signature = node.source.builder, signature_of(node.kind)
+    call = make_call(signature, [each.type if each else None for each in node.inputs], node.types, node.attrs)
+    if not builder.allowance.take(call.output.nbytes):
+        return None
+    (matrix,) = run_call(signature, call, [each.array if each else None for each in node.inputs])
+    return builder.constant(matrix, call.output)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nnsched.core.errors import require
+from nnsched.core.spill import is_spilled
 from nnsched.graph.graph import FromTensor, Graph, Operation, Origin, Tensor
 from nnsched.graph.limits import MAX_OPERATIONS
 from nnsched.graph.structure import check_size
@@ -48,7 +49,7 @@ class GraphBuilder(Builder):
             array = np.asarray(numbers, like.dtype)
         type_ = _as_type(like).with_shape(array.shape)
         check_size(type_)
-        value = Value(self, type_, array.shape, array, name=name)
+        value = Value(self, type_, array.shape, self.allowance.spill.keep(array), name=name)
         if array.size > MAX_ITEMS:
             return value
         if array.ndim <= 1 and type_.kind in (Kind.INT32, Kind.INT64):
@@ -220,7 +221,8 @@ def _settled(node: Node) -> dict[str, Any]:
 
 
 def _frozen(array: Array | None) -> Array | None:
+    """A spilled one stays the view that it is, of weights that were transposed, say."""
     if array is not None:
-        array = np.require(array, requirements=["C", "A"])
+        array = array if is_spilled(array) else np.require(array, requirements=["C", "A"])
         array.flags.writeable = False
     return array

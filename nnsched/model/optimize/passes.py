@@ -35,7 +35,13 @@ _CLUES = (
     {"SOFTMAX", "BATCH_MATMUL"},
 )
 """A graph can hold one of the formulas only if it has all the operations in one of these sets."""
-_RECOGNITION = (folding.neutral, folding.real_weights, folding.foregone_selection, *_FORMULAS)
+_RECOGNITION = (
+    folding.neutral,
+    folding.real_weights,
+    folding.real_matrix,
+    folding.foregone_selection,
+    *_FORMULAS,
+)
 _SINKING = (layout.past_source, layout.past_reshape, layout.into_product)
 _UNCOVERED = (formulas.layer_normalization, attention, folding.ahead_of_reshape)
 """Some patterns show only once transpositions have sunk, as a normalisation over channels does."""

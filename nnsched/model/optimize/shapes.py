@@ -296,6 +296,11 @@ _RULES: dict[str, Callable[[Node], Dims | None]] = {
     "STRIDED_SLICE": _strided_slice,
     "TILE": _tile,
     "FULLY_CONNECTED": _dense,
+    "BLOCKWISE_FULLY_CONNECTED": lambda node: (*node.source.dims[:-1], node.operands[1].dims[0]),
+    "BLOCKWISE_GATHER": lambda node: (
+        *node.source.dims[: None if node.inputs[0] else 1],
+        _dim(node["depth"]),
+    ),
     "BATCH_MATMUL": _matmul,
     "ATTENTION": _attention,
     "ROTARY_EMBEDDING": lambda node: broadcast(node.source.dims, (*node.operands[1].dims[:-1], 1)),

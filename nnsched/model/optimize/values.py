@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nnsched.core.errors import BadDataError
+from nnsched.core.spill import Spill
 from nnsched.graph.graph import Origin
 from nnsched.graph.limits import MAX_OPERATIONS
 from nnsched.graph.types import Array, Kind, TensorType
@@ -21,6 +22,8 @@ class Allowance:
 
     constant_bytes: int
     operations: int = 16 * MAX_OPERATIONS
+    spill: Spill = field(default_factory=Spill)
+    """Where large constants go."""
 
     def take(self, constant_bytes: int) -> bool:
         affordable = constant_bytes <= self.constant_bytes

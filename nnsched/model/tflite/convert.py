@@ -23,7 +23,7 @@ from nnsched.ops.inference import checked
 
 
 @np.errstate(all="ignore")  # A damaged file may hold any numbers.
-def model_from_tflite(data: bytes, name: str, signature: str | None) -> Model:
+def model_from_tflite(data: bytes | memoryview, name: str, signature: str | None) -> Model:
     file = read_file(data)
     entry = _entry_point(file, signature)
     conversion = Conversion(file, _convert_operator)

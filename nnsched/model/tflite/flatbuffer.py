@@ -14,7 +14,7 @@ _SHARING = 8
 
 
 class FlatBuffer:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes | memoryview) -> None:
         self._data = memoryview(data)
         self._allowance = _SHARING * len(data)
 

@@ -92,7 +92,7 @@ class File:
     signatures: Mapping[str, EntryPoint]
 
 
-def read_file(data: bytes) -> File:
+def read_file(data: bytes | memoryview) -> File:
     """The tensors' contents are views of `data`."""
     flat = FlatBuffer(data)
     model = flat.root

@@ -1,6 +1,5 @@
-"""Weights in other files are mapped, checked for range, and confined to the model's folder."""
+"""Weights in other files are checked for range, and confined to the model's folder."""
 
-import mmap
 import os
 
 import numpy as np
@@ -35,15 +34,6 @@ def folder(tmp_path):
     for each in (tmp_path, tmp_path / "model"):
         WEIGHTS.tofile(each / "weights.bin")
     return tmp_path / "model"
-
-
-def test_they_are_mapped_and_not_copied(folder):
-    (owner,) = (
-        each.value for each in nnsched.load(write_model(folder)).graph.tensors if each.value is not None
-    )
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    assert isinstance(owner.obj, mmap.mmap)
 
 
 @pytest.mark.parametrize("offset", [0, 3, 4096])

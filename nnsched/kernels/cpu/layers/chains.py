@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from nnsched.graph.sizes import clamped, divide_up, is_fixed, larger, less, same, smaller, surely
 from nnsched.kernels.cpu.assembler import HANDOVER_CYCLES, TASK_CYCLES, Assembler
+from nnsched.kernels.cpu.layers.blockwise import BlockwiseEngine
 from nnsched.kernels.cpu.layers.depthwise import DepthwiseEngine, is_depthwise
 from nnsched.kernels.cpu.layers.engine import Engine
 from nnsched.kernels.cpu.layers.hybrid import HybridEngine
@@ -76,6 +77,8 @@ def reads_in_place(engine: Engine) -> bool:
 
 def _engine(layer: Layer, constants: Constants) -> Engine:
     """For a layer of fixed shape."""
+    if layer.weights.blockwise:
+        return BlockwiseEngine(layer)
     if layer.rounding:
         return HybridEngine(layer)
     if is_depthwise(layer):

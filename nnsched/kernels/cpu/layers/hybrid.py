@@ -17,7 +17,7 @@ class HybridEngine(MatrixEngine):
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer)
         self.format, self.may_read_in_place = Format("float32"), True
-        self._stride = round_up(layer.inputs * size_of(self._dot.source) - STEP, pages.ALIGNMENT)
+        self._stride = round_up(layer.inputs * size_of(self.dot.source) - STEP, pages.ALIGNMENT)
 
     def cycles(self, rows: int, channels: int) -> float:
         rounding = rows * (50 + ROUNDING_CYCLES * self.layer.inputs / target.current().lanes)
@@ -27,7 +27,7 @@ class HybridEngine(MatrixEngine):
         return pages.ALIGNMENT + rows * self._stride
 
     def calls(self, assembler: Assembler, band: Band) -> list[Step]:
-        levels = Image(band.spare + pages.ALIGNMENT, self._stride, self._stride, 0, Format(self._dot.source))
+        levels = Image(band.spare + pages.ALIGNMENT, self._stride, self._stride, 0, Format(self.dot.source))
         rows = Floats(band.source.address, self.layer.inputs, band.source.row)
         record = Round(levels.address, levels.row, rows, band.extremes or rows, band.rows)
-        return [round_rows(record, self._dot.source), *super().calls(assembler, band._replace(source=levels))]
+        return [round_rows(record, self.dot.source), *super().calls(assembler, band._replace(source=levels))]

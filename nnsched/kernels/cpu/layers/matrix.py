@@ -13,18 +13,21 @@ from nnsched.graph.types import Array
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.layers import tiles
 from nnsched.kernels.cpu.layers.engine import Band, Engine, band_strides, format_for, format_of, pixel_table
+from nnsched.kernels.cpu.layers.narrowing import narrowest
 from nnsched.kernels.cpu.native import dots
 from nnsched.kernels.cpu.native.epilogue import Epilogue, Output, Scaling
 from nnsched.kernels.cpu.native.gemm import Gemm, Repeat, gemm
 from nnsched.kernels.cpu.native.offsets import Offsets, pixel_offsets, tile_pixels
 from nnsched.kernels.cpu.tasks import Span, Step, when
-from nnsched.kernels.lowering.layer import Layer, Weights
+from nnsched.kernels.lowering.constants import Deferred
+from nnsched.kernels.lowering.layer import CONVOLUTIONS, Layer, Weights
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.records import NULL, Address
 
 _ONCE = Repeat()
 _WORTH_SHIFTING = 1024
 """With fewer weights, summing each pixel's bytes costs more than the quicker products save."""
+_WORTH_NARROWING = 1 << 15
 _OFFSET_CYCLES = 10
 
 
@@ -131,6 +134,8 @@ class Matrix:
 def _choose_dot(layer: Layer) -> dots.Dot:
     """The number of rows plays no part, so that all shapes share the packed weights."""
     weights, machine = layer.weights, target.current()
+    if is_large_and_dense(layer):
+        return dots.Dot("float32", narrowest(weights.origins[0]))
     if not layer.sums_bytes:
         return dots.FLOATS
     if machine.has_byte_products:
@@ -140,6 +145,13 @@ def _choose_dot(layer: Layer) -> dots.Dot:
         if pays and layer.is_quantized and layer.inputs % 4 == 0:
             return dots.QUADS._replace(is_shifted=True)
     return dots.PAIRS._replace(is_dynamic=not layer.is_quantized) if machine.is_x86 else dots.FLOATS
+
+
+def is_large_and_dense(layer: Layer) -> bool:
+    """Whether it is a dense layer with so many real weights that reading them may take most of its time."""
+    weights = layer.weights
+    is_dense = layer.operations[0].kind not in CONVOLUTIONS
+    return is_dense and weights.type.kind.is_float and weights.filter.size >= _WORTH_NARROWING
 
 
 def _fit_bytes(weights: Weights) -> bool:
@@ -153,29 +165,29 @@ def _fit_bytes(weights: Weights) -> bool:
 class MatrixEngine(Engine):
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer)
-        shape, self._dot = layer.shape, _choose_dot(layer)
-        self.format = format_for(self._dot, layer.source_type)
+        shape, self.dot = layer.shape, _choose_dot(layer)
+        self.format = format_for(self.dot, layer.source_type)
         middle = 128 * (layer.weights.type.dtype == np.uint8)
-        self._shift = middle - layer.weights.type.zero_point if self._dot.is_shifted else 0
+        self._shift = middle - layer.weights.type.zero_point if self.dot.is_shifted else 0
         # A row of the window is one run in the source, if nothing lies between its pixels.
         self._joined = shape.across.taps if shape.groups == 1 and shape.across.dilation == 1 else 1
         self._run = self._joined * shape.group_inputs
-        self._tap_steps = math.ceil(self._run / self._dot.depth)
+        self._tap_steps = math.ceil(self._run / self.dot.depth)
         self._steps = shape.down.taps * shape.across.taps // self._joined * self._tap_steps
-        self._group_bytes = tiles.packed_bytes(shape.group_outputs, self._dot, self._steps)
+        self._group_bytes = tiles.packed_bytes(shape.group_outputs, self.dot, self._steps)
         self.weight_bytes = shape.groups * self._group_bytes
-        self.packing_key = "matrix", self._dot, self._joined, layer.packing_key
+        self.packing_key = "matrix", self.dot, self._joined, layer.packing_key
         self.may_read_in_place = (
-            self.format == format_of(layer.source_type) and self._run % self._dot.depth == 0
+            self.format == format_of(layer.source_type) and self._run % self.dot.depth == 0
         )
         self.cuts = tiles.panel_edges(layer.outputs) if shape.groups == 1 else [0, layer.outputs]
-        tile = tiles.tile_rows(2**20, tiles.sections(layer.outputs)[0].columns, self._dot)
+        tile = tiles.tile_rows(2**20, tiles.sections(layer.outputs)[0].columns, self.dot)
         self.row_step = tile if same(shape.across.target, 1) else 1
 
     def cycles(self, rows: int, channels: int) -> float:
         shape = self.layer.shape
         pixels, each = rows * shape.across.target, min(channels, shape.group_outputs)
-        products = tiles.product_cycles(pixels, each, self._steps, self._dot, self.epilogue_cycles)
+        products = tiles.product_cycles(pixels, each, self._steps, self.dot, self.epilogue_cycles)
         return shape.groups * products + bool(self._shift) * pixels * (_OFFSET_CYCLES + self._steps / 8)
 
     def spare_bytes(self, rows: int) -> int:
@@ -183,7 +195,7 @@ class MatrixEngine(Engine):
 
     def calls(self, assembler: Assembler, band: Band) -> list[Step]:
         layer, shape, source = self.layer, self.layer.shape, band.source
-        weights = assembler.constant(self.packing_key, self._packed, *layer.weights.origins)
+        weights = self.packed(assembler)
         taps = [
             y * shape.down.dilation * source.row + x * shape.across.dilation * source.pixel
             for y in range(shape.down.taps)
@@ -197,7 +209,7 @@ class MatrixEngine(Engine):
 
         def group(number: int) -> list[Step]:
             first, own = number * shape.group_outputs, weights + number * self._group_bytes
-            return Matrix(own, shape.group_outputs, self._tap_steps, taps, self._dot, band.spare).times(
+            return Matrix(own, shape.group_outputs, self._tap_steps, taps, self.dot, band.spare).times(
                 assembler,
                 source.moved(channels=number * shape.group_inputs).address,
                 grid,
@@ -209,8 +221,19 @@ class MatrixEngine(Engine):
 
         return calls + assembler.each(shape.groups, group)
 
+    def packed(self, assembler: Assembler) -> Address:
+        make = partial(Deferred, self.weight_bytes, self._fill)
+        return assembler.constant(self.packing_key, make, *self.layer.weights.origins)
+
+    def _fill(self, to: Array) -> None:
+        weights = self.layer.weights
+        if is_large_and_dense(self.layer):
+            tiles.pack_in_pieces(to, self.dot, weights.filter[:, 0, 0], weights.bias())
+        else:
+            to[...] = self._packed()
+
     def _packed(self) -> Array:
-        layer, dot, multipliers = self.layer, self._dot, self.layer.multipliers()
+        layer, dot, multipliers = self.layer, self.dot, self.layer.multipliers()
         if dot == dots.FLOATS:
             filter_, *others = layer.scaled_weights()
         else:

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnsched.core import spill
 from nnsched.graph.sizes import divide_up, is_fixed, larger, same, smaller
 from nnsched.graph.types import Array
+from nnsched.kernels.cpu.layers.narrowing import stored_as
 from nnsched.kernels.cpu.native import dots
 from nnsched.kernels.cpu.tasks import Span
 from nnsched.kernels.simd import target
@@ -124,6 +126,39 @@ def pack(dot: dots.Dot, matrix: Array, first_sums: Array, *last: Array) -> Array
         parts += [panels(each[:, None], "float32") for each in last]
         blocks.append(np.concatenate(parts, axis=1).reshape(-1))
     return np.concatenate(blocks) if len(blocks) > 1 else blocks[0]
+
+
+def pack_in_pieces(to: Array, dot: dots.Dot, matrix: Array, bias: Array) -> None:
+    """As `pack` for real weights of [output channel, step], into zeros. It needs little other memory."""
+    steps, is_turned = matrix.shape[1], matrix.strides[0] < matrix.strides[1]
+    for section, offset in panels_within(len(matrix), Span(0, len(matrix)), dot, steps):
+        width, size, channels = (
+            section.panel_channels,
+            section.panel_bytes(dot, steps),
+            slice(*section.channels),
+        )
+        panels, own = to[offset : offset + section.panels * size].reshape(-1, size), matrix[channels]
+        interleave(panels, bias[channels, None].astype(np.float32), width)
+        if is_turned:
+            count = divide_up(spill.PIECE_BYTES, matrix.strides[1])
+            parts = [(panels, at, own[:, at : at + count]) for at in range(0, steps, count)]
+        else:
+            count = divide_up(spill.PIECE_BYTES, size)
+            parts = [
+                (panels[at:], 0, own[at * width :][: count * width]) for at in range(0, len(panels), count)
+            ]
+        for some, step, piece in parts:
+            start = 4 * width + step * section.columns * dot.step_bytes
+            interleave(some[:, start:], stored_as(piece, dot.weights), width)
+            spill.release(piece)
+
+
+def interleave(panels: Array, rows: Array, width: int) -> None:
+    """Writes `width` rows side by side at the start of each panel of bytes, until they run out."""
+    length, (whole, rest) = rows.shape[1], divmod(len(rows), width)
+    to = panels[:, : width * length * rows.itemsize].view(rows.dtype).reshape(len(panels), length, width)
+    to[:whole] = rows[: whole * width].reshape(whole, width, length).mT
+    to[whole : whole + 1, :, :rest] = rows[whole * width :].T
 
 
 def panels_within(total: int, wanted: Span, dot: dots.Dot, steps: int) -> list[tuple[Section, int]]:

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from nnsched.kernels.cpu.native.numbers import as_float
 from nnsched.kernels.simd import target
-from nnsched.kernels.simd.access import load_scalar, size_of
+from nnsched.kernels.simd.access import load, load_scalar, size_of
 from nnsched.kernels.simd.value import I8, I16, Value, call, multiply_add, splat
 
 
@@ -27,7 +28,7 @@ class Dot(NamedTuple):
     @property
     def is_scaled(self) -> bool:
         """Whether the sums still need each channel's scale."""
-        return self.weights != "float32"
+        return self.sums != "float32"
 
     @property
     def other_vectors(self) -> int:
@@ -47,6 +48,12 @@ QUADS = Dot("uint8", "int8")
 
 def load_source(dot: Dot, address: Value) -> Value:
     return splat(load_scalar(address, dot.sums))
+
+
+def load_weights(dot: Dot, address: Value) -> Value:
+    return (
+        as_float(load(address, dot.weights), dot.weights) if dot.sums == "float32" else load(address, "int32")
+    )
 
 
 def accumulate(dot: Dot, sums: Value, source: Value, weights: Value) -> Value:

@@ -70,7 +70,7 @@ def gemm(rows: int, columns: int, group: int, dot: dots.Dot, epilogue: Epilogue)
 
     @staged
     def step(tile: Any, sources: Any, offset: Value, weights: Value, panel_bytes: Value) -> Any:
-        factors = [load(each, dot.sums) for each in across(weights, panel_bytes, dot.step_bytes)]
+        factors = [dots.load_weights(dot, each) for each in across(weights, panel_bytes, dot.step_bytes)]
 
         def add(sums: Any, source: Value) -> list[Value]:
             return [

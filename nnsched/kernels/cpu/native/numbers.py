@@ -22,6 +22,8 @@ def widened(elements: Value, dtype: str) -> Value:
     """The same numbers in at least 32 bits."""
     if size_of(dtype) >= 4:
         return elements
+    if dtype == "bfloat16":
+        return (elements.to(I32, unsigned=True) << 16).bits_as(F32)
     return elements.to(F32 if elements.is_float else I32, unsigned=dtype.startswith(("u", "b")))
 
 

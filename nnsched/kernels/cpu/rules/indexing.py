@@ -6,6 +6,7 @@ from nnsched.core.errors import BadDataError
 from nnsched.graph.sizes import is_fixed, larger, same
 from nnsched.kernels.cpu.native.moving import Gather, Update, gather, update
 from nnsched.kernels.cpu.places import Places, Rule
+from nnsched.kernels.cpu.rules.embedding import emit_tied, tied_layer
 from nnsched.kernels.cpu.strided import copy_bytes
 from nnsched.kernels.lowering.coding import dense_strides
 from nnsched.kernels.lowering.sites import Site
@@ -18,6 +19,9 @@ def _data_and_indices(site: Site) -> tuple[int, int]:
 
 def _gather(places: Places, site: Site) -> None:
     call, assembler, (data, indices) = site.call, places.assembler, _data_and_indices(site)
+    if layer := tied_layer(places, site, data):
+        emit_tied(places, site, indices, layer)
+        return
     shape, index_type = call.shape(data), call.input(indices)
     axis = call.attrs.get("axis", 0) % len(shape)
     depth = index_type.extents[-1] if site.operation.kind == "GATHER_ND" else 1

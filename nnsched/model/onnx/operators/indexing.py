@@ -6,6 +6,7 @@ import numpy as np
 
 from nnsched.core.errors import require
 from nnsched.graph.types import Kind, TensorType
+from nnsched.model.onnx.blockwise import rows_of_matrix
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.operators.generation import filled, positions
 from nnsched.model.optimize.movement import (
@@ -53,7 +54,7 @@ def _gather(op: Operator) -> Value:
     indices = _from_the_start(indices, extent(data, axis))
     if indices.array is not None and np.all(np.abs(indices.array) < 2**31):
         indices = cast(indices, Kind.INT32)  # NNAPI has no int64.
-    return data.apply("GATHER", indices, axis=axis)
+    return (axis in (0, -2) and rows_of_matrix(data, indices)) or data.apply("GATHER", indices, axis=axis)
 
 
 def _gather_nd(op: Operator) -> Value:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from nnsched.core.errors import require
+from nnsched.model.onnx.blockwise import times_matrix
 from nnsched.model.onnx.errors import support
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.operators.generation import positions
@@ -17,6 +18,8 @@ _Term = tuple[Value, list[str]]
 
 def product(x: Value, y: Value) -> Value:
     """As numpy's matmul."""
+    if result := times_matrix(x, y):
+        return result
     if _are_weights(y):
         return _dense(x, layer_weights(y, (1, 0), 0), None)
     if x.rank == 1:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from nnsched.graph.types import Kind
+from nnsched.model.onnx.blockwise import dequantized_matrix
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.operators.convolution import convolved
 from nnsched.model.onnx.operators.products import product
@@ -31,7 +32,8 @@ def _quantize(op: Operator) -> Value:
 
 def _dequantize(op: Operator) -> Value:
     scale, stated = op.input(1), op["output_dtype"]
-    real = dequantized(op.input(), scale, op.optional(2), op["axis"] or 0, op["block_size"] or 0)
+    operands = op.input(), scale, op.optional(2), op["axis"] or 0, op["block_size"] or 0
+    real = dequantized_matrix(*operands) or dequantized(*operands)
     return cast(real, kind_of(stated) if stated else scale.kind)
 
 
