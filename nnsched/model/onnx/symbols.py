@@ -1,7 +1,7 @@
 """The extents that a file leaves open, and the shapes that a model is readied for."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -9,7 +9,10 @@ from onnx import TypeProto
 
 from nnsched.core.errors import BadDataError
 from nnsched.graph.graph import Graph
+from nnsched.graph.sizes import Algebra, Op, evaluate
+from nnsched.graph.types import Shape
 from nnsched.ops.inference import with_shapes
+from nnsched.ops.tracing import Tracer
 
 Symbols = Sequence[Sequence[str]]
 """For each input, the name of each axis."""
@@ -18,7 +21,7 @@ _TRIAL_SIZES = (2, 1), (48, 8), (320, 32)
 """By axis: the size of the first symbol on it, and the step to that of the next. Axis 0 tends to be a batch,
 and from axis 2 on there are an image's sides, which strides shrink."""
 _SHORT_SIDES = 48, 32, 64, 224
-_MAX_VARIED = 4
+_MAX_VARIED = _LAST_COMPARISONS = 4
 
 
 def symbols_of(type_: TypeProto) -> list[str]:
@@ -42,18 +45,45 @@ def with_trial_shapes(graph: Graph, symbols: Symbols) -> Graph:
     if not places:
         return graph
 
-    def shaped(sizes: Mapping[str, int]) -> Graph | None:
-        trial = [
-            shape and tuple(_size_of(name, sizes) if extent is None else extent for extent, name in each)
+    required: dict[str, int] = {}
+
+    def sample(sizes: Mapping[str, int]) -> list[Shape]:
+        return [
+            shape and tuple(_size_of(name, {**sizes, **required}) if n is None else n for n, name in each)
             for shape, each in zip(shapes, axes, strict=True)
         ]
+
+    def shaped(sizes: Mapping[str, int]) -> Graph | None:
         with suppress(BadDataError):
-            return with_shapes(graph, trial)
+            return with_shapes(graph, sample(sizes))
         return None
 
-    general, least = next(filter(None, map(shaped, _trials(places))), None), shaped({})
+    while (general := next(filter(None, map(shaped, _trials(places))), None)) is None:
+        if len(required) == _MAX_VARIED or not (
+            found := _required_size(graph, next(_trials(places)), sample)
+        ):
+            break
+        required |= found
+    least = shaped({})
     likely = (tuple(type_.shape for type_ in each.types(graph.inputs)) for each in (general, least) if each)
     return replace(least or graph, likely_shapes=tuple(dict.fromkeys(likely)))
+
+
+def _required_size(
+    graph: Graph, sizes: Mapping[str, int], sample: Callable[[Mapping[str, int]], Sequence[Shape]]
+) -> dict[str, int]:
+    """Solves the equation that these sizes fail, for a file that names an extent which its weights fix."""
+    tracer = Tracer(algebra := Algebra())
+    symbols = {name: algebra.symbol(size) for name, size in sizes.items()}
+    with suppress(BadDataError):
+        tracer.known_types(graph, tracer.inputs(graph, sample(symbols), {}))
+    for atom in reversed(algebra.atoms[-_LAST_COMPARISONS:]):
+        if atom.op is Op.EQUAL and not atom.hint and len(atom.symbols) == 1:
+            (number,) = atom.symbols
+            at_zero, at_one = (evaluate(atom.operands[0], {number: n}) for n in (0, 1))
+            if at_zero != at_one and (root := at_zero // (at_zero - at_one)) > 1:
+                return {list(symbols)[number]: root}
+    return {}
 
 
 def _size_of(name: str, sizes: Mapping[str, int]) -> int:
