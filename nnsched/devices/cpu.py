@@ -17,7 +17,7 @@ from nnsched.devices.cpu_state import CpuState, kept_pairs, state_for
 from nnsched.devices.interface import Carry, Costs, DeviceType, PreparedStep, Request, Slot
 from nnsched.graph.graph import Graph
 from nnsched.graph.types import Array
-from nnsched.kernels.cpu.commands import INLINE_CYCLES, CommandBuffer, Form
+from nnsched.kernels.cpu.commands import INLINE_CYCLES, CommandBuffer, Form, Kept
 from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.pool.job import Job
 from nnsched.kernels.cpu.pool.state import compile_scheduler
@@ -103,12 +103,12 @@ class CpuStep(BlockingStep):
         arguments: list[Any] = [slot.array for slot in request.inputs]
         workers, carry = self.device.pool, request.carry
         if carry and isinstance(carry.before, CpuState):
-            if workers and not wait_for and (fence := self._continue(workers, request, carry, carry.before)):
+            if not wait_for and (fence := self._launch_in_place(request, carry, carry.before, arguments)):
                 return fence
         elif (
             workers
             and (commands := self.program.ready_commands(arguments, are_written=not wait_for))
-            and not (carry and kept_pairs(commands, carry.pairs))
+            and not (carry and kept_pairs(commands.code, carry.pairs))
             and _fits((*request.inputs, *request.outputs), commands.forms)
         ):
             for slot in request.outputs:
@@ -118,36 +118,42 @@ class CpuStep(BlockingStep):
             return _launch(workers, commands, arguments, request, wait_for)
         return self.device.queues[request.priority].submit(self.execute, request, wait_for)
 
-    def _continue(self, workers: Workers, request: Request, carry: Carry, state: CpuState) -> Fence | None:
-        """Launches a run in the state's own memory, if that is ready for it."""
-        given = [slot.array for slot in request.inputs]
-        commands = self.program.bind(inputs := state.completed(given), state.store.room)
-        if (
-            commands
-            and state.is_continued_by(given, kept_pairs(commands, carry.pairs))
-            and state.is_ready_for(commands)
-        ):
-            return _launch_in_place(workers, commands, inputs, request, carry, state)
-        return None
+    def _launch_in_place(
+        self, request: Request, carry: Carry, state: CpuState, given: Sequence[Array | None]
+    ) -> Fence | None:
+        """Launches a run in the state's own memory, unless something must be copied or undone first."""
+        store, workers, slots = state.store, self.device.pool, (*request.inputs, *request.outputs)
+        if not workers or (inputs := state.standing_in(given)) is None:
+            return None
+        commands = self.program.bind(inputs, store.room)
+        if not commands or not store.serves(commands.code, carry.pairs) or not _fits(slots, commands.forms):
+            return None
+        arguments = [*given, *[None] * len(request.outputs)]
+        for at in set(range(len(given), len(slots))).difference(store.outputs):
+            if slots[at].array is None:
+                slots[at].array = np.empty(*commands.forms[at])
+            arguments[at] = slots[at].array
+        carry.after, kept = state.successor(commands)
+        return _launch(workers, commands, arguments, request, kept=kept)
 
     def _run_in_place(self, request: Request, carry: Carry) -> bool:
-        """Does the copying that `_continue` leaves, and then the run. False if the state cannot be kept."""
+        """Takes in the state or makes room in it, and then runs. False if no state can be kept."""
         given, before = [slot.array for slot in request.inputs], cast("CpuState | None", carry.before)
-        if before:
-            before.restore()
-        inputs = before.completed(given) if before else given
-        if any(each is None for each in inputs) or not (commands := self.program.bind(inputs)):
+        views = before.views() if before else {}
+        inputs: list[Any] = [views.get(at) if each is None else each for at, each in enumerate(given)]
+        if not (commands := self.program.bind(inputs)) or not (
+            pairs := kept_pairs(commands.code, carry.pairs)
+        ):
             return False
-        if not (pairs := kept_pairs(commands, carry.pairs)):
-            return False
-        state = state_for(commands, pairs, given, before)
-        # A tensor that is no longer kept must lose its spare rows.
-        inputs = [
+        if before and before.store.pairs == pairs and before.standing_in(given):
+            views, inputs = {}, given  # A view would keep an array alive after it has been moved.
+        else:
+            before = None
+        state = state_for(commands, pairs, inputs, before)
+        given = [
             None if at in state.inputs else np.asarray(each, order="C") for at, each in enumerate(inputs)
         ]
-        if not (commands := self.program.bind(inputs := state.completed(inputs), state.store.room)):
-            return False
-        if fence := _launch_in_place(self.device.started_pool(), commands, inputs, request, carry, state):
+        if fence := self._launch_in_place(request, carry, state, given):
             fence.wait_sync()
         return fence is not None
 
@@ -190,43 +196,16 @@ def _fits(slots: Iterable[Slot], forms: Iterable[Form]) -> bool:
     return True
 
 
-def _launch_in_place(
-    workers: Workers,
-    commands: CommandBuffer,
-    inputs: Sequence[Any],
-    request: Request,
-    carry: Carry,
-    state: CpuState,
-) -> Fence | None:
-    """Gives None if the arrays are not just what the commands take."""
-    store, arguments, slots = (
-        state.store,
-        [*inputs, *[None] * len(request.outputs)],
-        (*request.inputs, *request.outputs),
-    )
-    for pair, array in zip(store.pairs, store.arrays, strict=True):
-        arguments[len(inputs) + pair.output] = array
-    if kept_pairs(commands, carry.pairs) != store.pairs or not _fits(slots, commands.forms):
-        return None
-    for at in range(len(inputs), len(arguments)):
-        if arguments[at] is None:
-            if slots[at].array is None:
-                slots[at].array = np.empty(*commands.forms[at])
-            arguments[at] = slots[at].array
-    carry.after = state.successor(commands)
-    return _launch(workers, commands, arguments, request, journal=store.journal)
-
-
 def _launch(
     workers: Workers,
     commands: CommandBuffer,
     arguments: Sequence[Any],
     request: Request,
     wait_for: Sequence[Fence] = (),
-    journal: Array | None = None,
+    kept: Kept | None = None,
 ) -> Fence:
     job = Job(commands, arguments, request.priority, request.deadline, request.loop_timeout)
-    job.journal = journal
+    job.kept = kept
 
     def stop(fence: Fence) -> None:
         workers.stop(job, fence.error)

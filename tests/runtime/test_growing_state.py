@@ -9,10 +9,12 @@ import pytest
 
 import nnsched
 from nnsched import BadDataError, ModelBuilder, Runtime
-from nnsched.devices import CpuDevice, Kind, ReferenceDevice
+from nnsched.devices import CpuDevice, Kind, ReferenceDevice, cpu_state
 from nnsched.devices.cpu import CpuStep
-from nnsched.devices.cpu_state import CpuState, Store
+from nnsched.devices.cpu_state import CpuState
+from nnsched.kernels.cpu.program import Program
 from nnsched.ops.reference import run_graph
+from tests.decoders import FORMS, Decoder
 from tests.fakes import KeepingDevice, floats, model_of
 
 HEADS, DEPTH, ROWS = 2, 16, 24
@@ -148,7 +150,7 @@ async def test_a_cache_grows_in_place_and_moves_only_when_it_doubles(cpu, rng, b
     await talk.step({"x": normal(rng, batch, HEADS, 5, DEPTH)})
     await talk.step({"x": normal(rng, batch, HEADS, 1, DEPTH)})
     with (
-        mock.patch.object(Store, "_holding", autospec=True, side_effect=Store._holding) as moves,
+        mock.patch.object(cpu_state, "_holding", wraps=cpu_state._holding) as moves,
         mock.patch.object(CpuState, "read") as copies,
     ):
         for count in [1] * 70 + [200, 1, 2]:
@@ -277,3 +279,23 @@ async def test_an_unwanted_carried_output_stays_in_its_device_s_memory():
             assert gpu.reads == []
             assert (await burst.run(floats(1, 1, 1), outputs=[0]))[0].tolist() == [5, 5, 5]
             assert (await burst.run(floats(1, 1, 1)))[0][0] == 50
+
+
+@pytest.mark.parametrize("form", FORMS)
+async def test_each_form_of_exported_decoder_keeps_its_cache_in_place(cpu, rng, tmp_path, form):
+    exported, seen, cache = Decoder(form), 0, {}
+    (path := tmp_path / "decoder.onnx").write_bytes(exported.file)
+    net = await cpu.compile(path)
+    tracing = mock.patch.object(Program, "_trace", autospec=True, side_effect=Program._trace)
+    with (
+        net.burst(exported.carry, outputs=["logits"]) as chat,
+        tracing as traces,
+    ):
+        for count in (7, 1, 1, 3, 1):
+            feed = exported.feed(rng.integers(exported.vocabulary, size=(1, count)), past=seen)
+            expected = exported.expected(feed | cache)
+            given = {name: each for name, each in feed.items() if name not in cache}
+            (logits,) = await chat.run(given, **SUBMITTED)
+            np.testing.assert_allclose(logits, expected["logits"], atol=1e-4)
+            seen, cache = seen + count, exported.carried(expected)
+        assert (len(chat._state.kept.inputs), traces.call_count) == (len(cache), 0)

@@ -84,6 +84,7 @@ class Listing:
     needs: list[Need] = field(default_factory=list)
     failures: dict[int, Failure] = field(default_factory=dict)
     """By the identity of the call."""
+    guards: list[int] = field(default_factory=list)
     in_place: tuple[InPlace, ...] = ()
     room: int = 0
     """The symbol for how many rows a growing tensor has room for, which is 0 if it has just its own."""

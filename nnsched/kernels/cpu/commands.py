@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,19 @@ FIRST_ARGUMENT = 5
 
 Failure = Callable[[float], Error]
 """Explains a kernel's failure, given the run's loop timeout."""
-Form = tuple[Extents, np.dtype[Any]]
+
+
+class Form(NamedTuple):
+    shape: Extents
+    dtype: np.dtype[Any]
+
+
+class Kept(NamedTuple):
+    """The registers of a burst's state and of its journal, and their addresses. Those arguments are None."""
+
+    registers: Array
+    addresses: Array
+
 
 _FEW_FRAMES, _MANY_FRAMES = 4, 32
 """How many are kept for later runs. A chain needs one for each of its runs."""
@@ -106,12 +118,15 @@ class Frame:
             commands.scratch_bytes,
         )
 
-    def bind(self, arguments: Sequence[Array], loop_timeout: float, journal: Array | None = None) -> None:
+    def bind(self, arguments: Sequence[Array | None], loop_timeout: float, kept: Kept | None = None) -> None:
         """`arguments` are the inputs, then the outputs."""
         self._loop_timeout[0] = int(min(loop_timeout, _LONGEST_TIMEOUT) * 1e9)
-        self._registers[JOURNAL >> BUFFER_SHIFT] = 0 if journal is None else pages.address_of(journal)
+        self._registers[JOURNAL >> BUFFER_SHIFT] = 0
         for buffer, array in enumerate(arguments, FIRST_ARGUMENT):
-            self._registers[buffer] = pages.address_of(array)
+            if array is not None:
+                self._registers[buffer] = pages.address_of(array)
+        if kept:
+            self._registers[kept.registers] = kept.addresses
 
 
 class BufferedFrame(Frame):

@@ -96,7 +96,7 @@ def lower(
     arguments = [FIRST_ARGUMENT + at << BUFFER_SHIFT for at in range(len(inputs) + len(graph.outputs))]
     main = replace(graph, inputs=tuple(inputs))
     _emit_graph(assembler, main, arguments[: len(inputs)], arguments[len(inputs) :], is_main=True)
-    guards = [*guards, *algebra.take_guards()]
+    guards = [*guards, *assembler.listing.guards, *algebra.take_guards()]
     return link(assembler.listing, context, graph.types(inputs), graph.types(graph.outputs), guards, pause)
 
 
@@ -114,7 +114,7 @@ def _emit_graph(
     }
     places = Places(assembler, graph, {**dict(zip(graph.inputs, inputs, strict=True)), **given})
     if is_main:
-        places.allow_in_place()
+        assembler.listing.guards += places.allow_in_place()
     items = with_epilogues([site_of(graph, operation) for operation in graph.operations], places.uses)
     places.layers = [each for item in items if isinstance(item, list) for each in item]
     _open_windows(places, items)

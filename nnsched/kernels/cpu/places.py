@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nnsched.graph.graph import Graph
-from nnsched.graph.sizes import equal, larger, same
+from nnsched.graph.sizes import equal, larger, less, same
 from nnsched.graph.types import Extents
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.commands import JOURNAL
@@ -39,8 +39,11 @@ class Places:
         self._patched: set[int] = set()
         self._homes = homes_of(graph, set(given))
 
-    def allow_in_place(self) -> None:
-        """Lets a run give one array for an input and for the output that continues it."""
+    def allow_in_place(self) -> list[int]:
+        """Lets a run give one array for an input and for the output that continues it.
+
+        Gives the guards that the room, if there is any, is enough.
+        """
         graph, listing = self.graph, self.assembler.listing
         listing.in_place = tuple(in_place_pairs(graph))
         for output, source, axis in listing.in_place:
@@ -48,7 +51,9 @@ class Places:
                 self._patched.add(graph.outputs[output])
             else:
                 self._growing |= dict.fromkeys((graph.inputs[source], graph.outputs[output]), axis)
-        listing.room = listing.algebra.symbol(0) if self._growing else 0
+        listing.room = room = listing.algebra.symbol(0) if self._growing else 0
+        lengths = (graph.tensors[index].type.extents[axis] for index, axis in self._growing.items())
+        return [1 - less(0, room) * less(room, length) for length in lengths]
 
     def stored_shape(self, index: int) -> Extents:
         """The shape that gives a tensor's strides. One that grows in place has spare rows."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 from nnsched.core.errors import BadDataError
 from nnsched.graph.graph import Graph, Operation, Origin
@@ -98,7 +99,7 @@ class Program:
             # The open variant goes first, since it decides how the weights are packed for all.
             if example := self._history.example():
                 with suppress(BadDataError):  # It is only a guess.
-                    self._warm_open(partial(self._history.pattern, example))
+                    self._warm_open(example)
             if self._history.expects_stored_shape(has_other=bool(self._variants)):
                 variant = self._trace(lambda _: stored, (), {}, (), _never, is_pinned=True)
                 self._expect(variant, stored)
@@ -108,10 +109,19 @@ class Program:
             interpreted += [each for each in self.graph.operations if each.kind not in native_kinds()]
         return list(dict.fromkeys(operation.origin for operation in interpreted))
 
-    def _warm_open(self, make_pattern: Callable[[Algebra], Pattern]) -> None:
-        """A switch gets a variant for each of its two values."""
-        if SWITCH in self._trace(make_pattern, (), {}, (), _never, is_pinned=True).readings:
-            self._trace(make_pattern, (), {SWITCH: (0,)}, (), _never, is_pinned=True)
+    def _warm_open(self, example: Sample) -> None:
+        """A switch gets a variant for each of its two values, from the first sample that its arm takes."""
+
+        def traced(sample: Sample, readings: Readings) -> Variant:
+            return self._trace(
+                partial(self._history.pattern, sample), (), readings, (), _never, is_pinned=True
+            )
+
+        if SWITCH in traced(example, {}).readings:
+            for sample in dict.fromkeys([example, *reversed(self.graph.likely_shapes)]):
+                if (variant := traced(sample, {SWITCH: (0,)})).schedule.is_complete:
+                    return
+                del self._variants[variant]
 
     def _expect(self, variant: Variant, shapes: Sample) -> None:
         """What the stored shape needs is kept for good."""
@@ -142,17 +152,20 @@ class Program:
         return commands
 
     def bind(
-        self, inputs: Inputs, room: int = 0, readable: Sequence[int] | None = None
+        self, inputs: Sequence[Any], room: int = 0, readable: Sequence[int] | None = None
     ) -> CommandBuffer | None:
         """As `ready_commands`, but it keeps nothing. With `room`, growing tensors have that many rows.
 
-        `readable` are the inputs whose values may decide, if not all.
+        `readable` are the inputs whose values may decide, if not all. For one that may be kept in place, a
+        `Form` will do.
         """
-        for variant in self._candidates(inputs):
+        for at, variant in enumerate(self._candidates(inputs)):
             may_read = readable is None or all(at in readable for at in variant.reads)
             if not variant.whole or not may_read or (known := variant.symbols(inputs)) is None:
                 continue
             if commands := variant.whole.bind(known, room):
+                if at:
+                    self._prefer(variant)
                 return commands
         return None
 
@@ -161,6 +174,10 @@ class Program:
         values = _contents(inputs, self._parameters)
         variants = [each for each in reversed(list(self._variants)) if each.values == values]
         return sorted(variants, key=lambda each: not each.is_fixed)
+
+    def _prefer(self, variant: Variant) -> None:
+        if self._variants.pop(variant, False) is None:
+            self._variants[variant] = None
 
     def run(self, inputs: Inputs, hooks: Hooks) -> list[Array]:
         """The results may be views of the inputs."""
@@ -199,8 +216,7 @@ class Program:
                             ) from None
                         opaque.update(miss.controls)
                 else:
-                    if self._variants.pop(variant, False) is None:
-                        self._variants[variant] = None
+                    self._prefer(variant)
                     return results
         return run_graph(self.graph, inputs, loop_timeout=hooks.loop_timeout, checkpoint=hooks.checkpoint)
 

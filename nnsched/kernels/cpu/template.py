@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nnsched.graph.types import Array
-from nnsched.kernels.cpu.commands import REGISTERS, Code, CommandBuffer, FramePool
+from nnsched.kernels.cpu.commands import REGISTERS, Code, CommandBuffer, Form, FramePool
 from nnsched.kernels.cpu.native.interpreter import Script, interpret
 from nnsched.kernels.simd.records import BUFFER_SHIFT, SCRATCH
 from nnsched.memory import pages
@@ -79,7 +79,7 @@ class Template:
         scratch_bytes += self.local_bytes + table_bytes
         if self.symbols and scratch_bytes > _MOST_SCRATCH_BYTES:
             return None
-        distinct = [(tuple([words[each] for each in shape]), dtype) for shape, dtype in self.forms]
+        distinct = [Form(tuple([words[each] for each in shape]), dtype) for shape, dtype in self.forms]
         forms = [*map(distinct.__getitem__, self.form_numbers)]
         is_small = not self.symbols and arena_bytes + self.code.threads * scratch_bytes < _SMALL_FRAME_BYTES
         frames = FramePool() if is_small else self.frames

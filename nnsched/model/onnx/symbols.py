@@ -65,7 +65,11 @@ def with_trial_shapes(graph: Graph, symbols: Symbols) -> Graph:
             break
         required |= found
     least = shaped({})
-    likely = (tuple(type_.shape for type_ in each.types(graph.inputs)) for each in (general, least) if each)
+    likely = [tuple(type_.shape for type_ in each.types(graph.inputs)) for each in (general, least) if each]
+    if general and any(each.kind == "IF" and each.inputs[0] in graph.inputs for each in graph.operations):
+        # The arm that a merged decoder has for its prompt may take only an empty past.
+        sizes = {name: 0 if name.startswith("past") else n for name, n in next(_trials(places)).items()}
+        likely.append(tuple(sample(sizes)))
     return replace(least or graph, likely_shapes=tuple(dict.fromkeys(likely)))
 
 
@@ -90,7 +94,7 @@ def _size_of(name: str, sizes: Mapping[str, int]) -> int:
     """Exporters name a mask's length by the sum that it is. What is not given is 1."""
     terms = [term.strip() for term in name.split("+")]
     if all(term in sizes or term.isdecimal() for term in terms) and len(terms) > 1:
-        return sum(sizes.get(term) or int(term[:6]) for term in terms)
+        return sum(sizes[term] if term in sizes else int(term[:6]) for term in terms)
     return sizes.get(name, 1)
 
 

@@ -6,7 +6,7 @@ from nnsched.core.errors import BadDataError, DeadlineError, Error
 from nnsched.core.fence import Fence, trace_hints
 from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT, Priority
 from nnsched.graph.types import Array
-from nnsched.kernels.cpu.commands import CommandBuffer, Frame
+from nnsched.kernels.cpu.commands import CommandBuffer, Frame, Kept
 from nnsched.kernels.cpu.native.scheduler import LATE, MAX_LINKS, PRIORITY_SHIFT
 
 _NO_DEADLINE = 1 << 60
@@ -26,13 +26,12 @@ class Job(Fence):
     frame: Frame
     stopped_by: Error | None = None
     started: float | None = None
-    journal: Array | None = None
-    """Where the run saves what it overwrites in place."""
+    kept: Kept | None = None
 
     def __init__(
         self,
         commands: CommandBuffer,
-        arguments: Sequence[Array],
+        arguments: Sequence[Array | None],
         priority: Priority = Priority.MEDIUM,
         deadline: float | None = None,
         loop_timeout: float = DEFAULT_LOOP_TIMEOUT,

@@ -167,7 +167,7 @@ class Workers:
         job.slot = slot = heapq.heappop(self._free)  # The lowest, so that threads have few to look at.
         self._slotted[slot], job.admitted_as = job, admitted_as
         self._admitted[admitted_as] += 1
-        frame.bind(job.arguments, job.loop_timeout, job.journal)
+        frame.bind(job.arguments, job.loop_timeout, job.kept)
         self._state.fill(slot, frame, job.rank, job.deadline_ns)
         self._state.use_slots(max(self._slotted) + 1)
         return slot
