@@ -271,13 +271,20 @@ def blockwise_gemm(
             (scale, -scale * (codes.middle if zero is None else zero))
             for scale, zero in coding(weights, start, block)
         ]
+        # A single row would wait for each sum, so a chunk's go in strands that do not depend on the totals.
+        strands = [totals] if rows > 1 else [[[0.0] * columns]] * 2
         for numbers, inputs in steps(weights, words, source):
             reals = [multiply_add(each.to(F32), *term) for each, term in zip(numbers, terms, strict=True)]
-            totals = [
+            sums = [
                 [multiply_add(x, real, total) for real, total in zip(reals, line, strict=True)]
-                for x, line in zip(inputs, totals, strict=True)
+                for x, line in zip(inputs, strands.pop(0), strict=True)
             ]
-        return totals
+            strands.append(sums)
+        if rows > 1:
+            return strands[0]
+        return [
+            [total + (a + b) for total, a, b in zip(totals[0], *(each[0] for each in strands), strict=True)]
+        ]
 
     @staged
     def add_integers(
