@@ -96,6 +96,16 @@ def layer_normalization(s):
     return s.b.layer_normalization(s.input(3, 10), s.input(10), s.input(10))
 
 
+def gated(s):
+    x, weights = s.input(3, 6), s.rng.standard_normal((2, 5, 6), np.float32)
+    gate, up = (s.b.fully_connected(x, each, each[:, 0]) for each in weights)
+    return s.b.mul(s.b.gelu(gate), up)
+
+
+def append_rows(s):
+    return s.b.append_rows(s.input(2, 2, 3, 4), s.input(2, 2, 2, 4), s.given(np.int32([3, 1])), length=5)
+
+
 def rms_normalization(s):
     return s.b.rms_normalization(s.input(3, 10), s.input(10))
 
@@ -117,6 +127,8 @@ SAMPLES = [
     *((make, kind) for make in (convolution, dense) for kind in ("float32", "relaxed", "uint8", "int8")),
     *((make, kind) for make in _IN_8_BITS for kind in ("float32", "uint8")),
     (layer_normalization, "float16"),
+    (gated, "float32"),
+    (append_rows, "float32"),
     (rms_normalization, "float16"),
     (rotary_embedding, "float32"),
     (attention, "float32"),

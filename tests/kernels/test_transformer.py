@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 
-from nnsched import ModelBuilder
+from nnsched import BadDataError, ModelBuilder
 from nnsched.kernels.cpu.lowering import prepared
 from nnsched.kernels.cpu.native.attention import block_queries, few_queries
+from nnsched.kernels.lowering.epilogues import with_epilogues
+from nnsched.kernels.lowering.sites import site_of
 from nnsched.kernels.simd import target
 from nnsched.ops.inference import with_shapes
 from tests.attention_cases import CASES
@@ -105,3 +107,55 @@ def test_formulas_that_a_built_model_spells_out_are_recognised_after_placement()
     assert kinds - {"RESHAPE", "TRANSPOSE", "EXPAND_DIMS"} == {"LAYER_NORMALIZATION", "ATTENTION", "GELU"}
     assert len(model.graph.operations) == 17
     check(model)
+
+
+def test_a_decoder_block_in_the_operations_of_litert_is_fused():
+    def block(b, x, cos, sin):
+        mean = b.mul(b.reduce_sum(b.mul(x, x), axes=(2,)), 1 / 8)
+        gain = b.rsqrt(b.add(b.reshape(mean, shape=(2, 5, 1)), 1e-6))
+        x = b.mul(b.mul(x, gain), np.arange(8, dtype=np.float32) / 8)
+        first, second = (b.slice(x, begin=(0, 0, at), size=(2, 5, 4)) for at in (0, 4))
+        halves = b.sub(b.mul(first, cos), b.mul(second, sin)), b.add(b.mul(second, cos), b.mul(first, sin))
+        return b.concatenation(*halves, axis=2)
+
+    shapes = (2, 5, 8), (5, 4), (5, 4)
+    model = model_of(block, *shapes)
+    kinds = {each.kind for each in prepared(with_shapes(model.graph, shapes)).operations}
+    assert kinds == {"RMS_NORMALIZATION", "CONCATENATION", "ROTARY_EMBEDDING"}
+    check(model)
+
+
+@pytest.mark.parametrize("rows", [1, 50])
+@pytest.mark.parametrize("activation", [lambda b, x: b.mul(x, b.logistic(x)), lambda b, x: b.gelu(x)])
+def test_a_gated_feed_forward_is_only_its_layers(activation, rows):
+    def block(b, x):
+        weights = random_values(np.random.default_rng(0), (2, 3 * LANES + 1, 9), "float32")
+        gate, up = (b.fully_connected(x, each, each[:, 0]) for each in weights)
+        return b.mul(activation(b, gate), up)
+
+    graph = (model := model_of(block, (rows, 9))).graph
+    items = with_epilogues([site_of(graph, each) for each in graph.operations], graph.uses())
+    assert [layer.is_gated for (layer,) in items] == [False, True]
+    check(model, threads=2)
+
+
+def appending(held, length):
+    b = ModelBuilder()
+    rows = (b.input(name, (2, 3, count, LANES + 1)) for name, count in (("past", held), ("new", 2)))
+    model = b.build(b.append_rows(*rows, b.input("starts", (2,), "int32"), length=length))
+    return model, [
+        random_values(np.random.default_rng(0), (2, 3, n, LANES + 1), "float32") for n in (held, 2)
+    ]
+
+
+@pytest.mark.parametrize(("held", "length", "starts"), [(0, 2, [0, 0]), (4, 6, [4, 1]), (9, 5, [0, 3])])
+def test_appending_rows(held, length, starts):
+    model, rows = appending(held, length)
+    check(model, [*rows, np.int32(starts)])
+
+
+@pytest.mark.parametrize(("length", "start"), [(6, -1), (9, 5), (5, 4)])
+def test_rows_that_would_be_out_of_place_are_refused(length, start):
+    model, rows = appending(4, length)
+    with pytest.raises(BadDataError, match="new rows must start within the past"):
+        run_guarded(table_of(model), [*rows, np.int32([0, start])])

@@ -76,7 +76,7 @@ class Places:
 
     def journal_for(self, result: int, runs: int, run_bytes: int) -> Address:
         """Where to save the runs of bytes that a patch overwrites, if it may be made in place."""
-        if result not in self._patched:
+        if result not in self._patched and result not in self._growing:
             return NULL
         self.assembler.listing.journal_bytes += runs * entry_bytes(run_bytes)
         return JOURNAL

@@ -1,4 +1,4 @@
-"""Fuses what follows a layer into its epilogue: a bias, an activation or a residual sum."""
+"""Fuses what follows a layer into its epilogue: a bias, an activation, a residual sum or a gate."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -112,19 +112,31 @@ def _followed_by(layer: Layer, site: Site) -> Layer | None:
     if kind in _FORMULAS:
         alpha = site.call.attrs.get("alpha", 0.0)
         return replace(onward, formula=formula_of(site), alpha=alpha, last_bounds=CLAMPS.get(kind, UNBOUNDED))
-    if kind != "ADD":
+    if kind != "ADD" and (kind != "MUL" or layer.is_quantized):
         return None
     other = int(site.source() == layer.target)
     type_, value, bounds = site.call.input(other), site.constant(other), activation_range(site.call)
     per_channel = value is not None and value.shape[-1:] == (value.size,) == (layer.outputs,)
-    if value is not None and per_channel and not layer.is_quantized and layer.bounds == UNBOUNDED:
+    if (
+        kind == "ADD"
+        and value is not None
+        and per_channel
+        and not layer.is_quantized
+        and layer.bounds == UNBOUNDED
+    ):
         weights = layer.weights
         weights = replace(
             weights, biases=(*weights.biases, value.reshape(-1)), origins=(*weights.origins, value)
         )
         return replace(onward, weights=weights, bounds=bounds)
     if agree(type_.size, result.size):
-        return replace(onward, residual=site.source(other), residual_type=type_, last_bounds=bounds)
+        return replace(
+            onward,
+            residual=site.source(other),
+            residual_type=type_,
+            last_bounds=bounds,
+            is_gated=kind == "MUL",
+        )
     return None
 
 

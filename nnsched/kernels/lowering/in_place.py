@@ -53,6 +53,8 @@ def _changes_nothing(graph: Graph, operation: Operation) -> bool:
 
 
 def _growing_axis(graph: Graph, operation: Operation) -> int | None:
+    if operation.kind == "APPEND_ROWS":
+        return None if is_fixed(graph.tensors[operation.reads[0]].type.extents[2]) else 2
     if operation.kind != "CONCATENATION":
         return None
     axis = joined_axis(call := call_of(graph, operation))

@@ -79,11 +79,13 @@ class Layer:
     target_type: TensorType
     rounding: Literal["rows", "whole"] | None = None
     """Whether its source is first rounded to 8 bits, and what the levels then span."""
-    # At most one second step: a formula, or a residual to add.
+    # At most one second step: a formula, or a residual to add or to multiply by.
     formula: str | None = None
     alpha: float = 0.0
     residual: int | None = None
     residual_type: TensorType | None = None
+    is_gated: bool = False
+    """Whether the residual is a factor, as the activated half of a gated feed-forward is for the other."""
     last_bounds: tuple[float, float] = UNBOUNDED
     operations: tuple[Operation, ...] = ()
     """The layer's own operation, and then those that were fused into it."""

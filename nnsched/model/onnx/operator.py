@@ -30,6 +30,8 @@ _TAKING_HALF_BYTES = ("Cast", "DequantizeLinear", "GatherBlockQuantized")
 
 @cache
 def schema_of(name: str, opset: int) -> defs.OpSchema | None:
+    if name == "LayerNormalization":  # ONNX Runtime's optimisers write it into files of any opset.
+        opset = max(opset, 17)
     return defs.get_schema(name, opset) if defs.has(name, opset) else None
 
 

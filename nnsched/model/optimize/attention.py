@@ -40,7 +40,9 @@ def _as_stored(value: Value) -> Value:
     if value.type.rank != 4 or not isinstance(product(value.dims[1::2]), int):
         return value
     batch, heads, length, depth = value.dims
-    if value.made_by("CONCATENATION"):  # A cache must be read as it is, if it is to grow in place.
+    if value.made_by(
+        "CONCATENATION", "APPEND_ROWS"
+    ):  # A cache must be read as it is, if it is to grow in place.
         return value
     if heads == 1:
         return squeezed(value, 1)
@@ -97,15 +99,6 @@ def attention(node: Node) -> Value | None:
         return None
     result = attend(query, key, value, mask, scale=scale, nan_to_zero=unguarded is not weights)
     return result if rank == 4 else reshaped(result, (result.dims[0], *result.dims[2:]))
-
-
-def shape_of_cache(node: Node) -> Value | None:
-    """Reads it from the past and the new rows, which leaves attention as the only reader of the whole."""
-    join = node.source.made_by("CONCATENATION") if node.kind == "SHAPE" else None
-    if not join or len(join.operands) != 2 or join.source.node or join.source.type.rank != 4:
-        return None
-    past, new = map(node.redone, join.operands)
-    return past + new * [axis == join["axis"] % 4 for axis in range(4)]
 
 
 def _with_known_heads(value: Value) -> Value:

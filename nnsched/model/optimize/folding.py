@@ -13,6 +13,8 @@ from nnsched.ops.signature import Trait
 
 _LAYERS = kinds_with(Trait.LAYER) - {"BATCH_MATMUL", "BLOCKWISE_FULLY_CONNECTED"}
 """Those whose inputs are data, weights and a bias."""
+NORMALIZATIONS = ("LAYER_NORMALIZATION", "RMS_NORMALIZATION")
+"""Those that have a scale for each channel."""
 _LARGEST_AMOUNT = 2.0**20
 """Beyond this a constant is a mask or a trick of rounding. Inside a sum it would overflow or cancel."""
 
@@ -53,14 +55,16 @@ def affine(node: Node) -> Value | None:
     if not operands or operands[0].uses > 1:
         return None
     result, constant = operands
-    layer = result.made_by(*_LAYERS, "LAYER_NORMALIZATION")
+    layer = result.made_by(*_LAYERS, *NORMALIZATIONS)
     if not layer or constant.ndim > (result.type.rank or 1) or layer["nchw"]:
         return None
     weights, bias = layer.operands[1], layer.inputs[2] if len(layer.inputs) > 2 else None
     if weights.array is None or (bias and bias.array is None):
         return None
-    last = layer.kind in ("DEPTHWISE_CONV_2D", "LAYER_NORMALIZATION")
-    channels = weights.array.shape if layer.kind == "LAYER_NORMALIZATION" else (weights.array.shape[-last],)
+    if layer.kind == "RMS_NORMALIZATION" and node.kind in ("ADD", "SUB"):
+        return None
+    last = layer.kind in ("DEPTHWISE_CONV_2D", *NORMALIZATIONS)
+    channels = weights.array.shape if layer.kind in NORMALIZATIONS else (weights.array.shape[-last],)
     if (amounts := _by_channel(constant, channels)) is None:
         return None
     with np.errstate(all="ignore"):
@@ -76,7 +80,7 @@ def affine(node: Node) -> Value | None:
     with np.errstate(invalid="ignore"):
         factors = amounts if last else amounts.reshape(-1, *[1] * (weights.rank - 1))
         scaled, shifted = _faithful(weights, weights.array * factors), _faithful(result, offsets * amounts)
-    return scaled and shifted and layer.redone(layer.source, scaled, bias and shifted)
+    return scaled and shifted and layer.redone(layer.source, scaled, *([shifted] if bias else []))
 
 
 def _faithful(like: Value, numbers: Array) -> Value | None:

@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from nnsched.graph.types import Kind
+from nnsched.model.optimize.extents import product
+from nnsched.model.optimize.movement import RESHAPES
 from nnsched.model.optimize.values import Node, Value, constant_operand
 
 _MAX_DEPTH = 4
@@ -54,7 +57,7 @@ def _factors(node: Node, keeping: Value | None, depth: int) -> _Product | None:
     if node.kind == "MUL" and not node["activation"]:
         first, second = (_product(value, keeping, depth) for value in node.operands)
         return first.times(second)
-    if node.kind == "SQUARE":
+    if node.kind == "SQUARE" or (node.kind == "POW" and scalar(node.operands[1], node.source) == 2):
         base = _product(node.source, keeping, depth)
         return base.times(base)
     return None
@@ -139,11 +142,55 @@ def layer_normalization(node: Node) -> Value | None:
     return None
 
 
-def _trailing_mean(value: Value) -> tuple[Value, int] | None:
-    """What this is the mean of, and over how many of the last axes."""
-    node = value.made_by("MEAN")
-    if not node or node.parameters or not node["keep_dims"] or not node.source.known_dims:
+def rms_normalization(node: Node) -> Value | None:
+    """Finds `x / sqrt(mean square + epsilon)`. Its scale is folded in afterwards.
+
+    In float16 the file's squares overflow from 256 on, which the operation's do not, so that stays as it is.
+    """
+    if node.kind not in ("DIV", "MUL") or node["activation"] or node.types[0].kind is not Kind.FLOAT32:
         return None
-    rank = node.source.rank
-    axes = sorted({axis % rank for axis in node["axes"]})
-    return (node.source, len(axes)) if axes and axes == list(range(rank - len(axes), rank)) else None
+    for x, spread in (node.operands, node.operands[::-1])[: 2 if node.kind == "MUL" else 1]:
+        radicand = _base(spread, 0.5 if node.kind == "DIV" else -0.5)
+        shifted = constant_operand(radicand.made_by("ADD")) if radicand else None
+        mean = _trailing_mean(shifted[0]) if shifted and shifted[1].size == 1 else None
+        if not shifted or not mean or spread.type.rank != x.type.rank or mean[0].known_dims != x.known_dims:
+            continue
+        extents = [dim for dim in x.dims[-mean[1] :] if isinstance(dim, int)]
+        squares = _product(mean[0], keeping=x).equals(1.0, _Product(1.0, Counter({x: 2})))
+        if squares and len(extents) == mean[1] and x.builder.allowance.take(4 * math.prod(extents)):
+            return x.apply("RMS_NORMALIZATION", np.ones(extents), epsilon=float(shifted[1].item()))
+    return None
+
+
+def _base(value: Value, exponent: float) -> Value | None:
+    """What this is a power of, for an exponent of plus or minus a half."""
+    if node := value.made_by("SQRT" if exponent > 0 else "RSQRT"):
+        return node.source
+    if (node := value.made_by("POW")) and scalar(node.operands[1], node.source) == exponent:
+        return node.source
+    if (node := value.made_by("DIV")) and exponent < 0 and scalar(*node.operands) == 1:
+        return _base(node.operands[1], -exponent)
+    return None
+
+
+def _trailing_mean(value: Value) -> tuple[Value, int] | None:
+    """What this is the mean of, and over how many of the last axes, which it keeps.
+
+    LiteRT's converter writes it as a scaled sum, and may put the axes back by reshaping.
+    """
+    inner, factor = value, 1.0
+    for _ in range(_MAX_DEPTH):
+        if scaled := scaling(inner.node):
+            inner, factor = scaled[0], factor * scaled[1]
+        elif reshaping := inner.made_by(*RESHAPES):
+            inner = reshaping.source
+    node = inner.made_by("MEAN", "REDUCE_SUM")
+    if not node or node.parameters or not (dims := node.source.known_dims):
+        return None
+    axes = sorted({axis % len(dims) for axis in node["axes"]})
+    first = len(dims) - len(axes)
+    if not axes or axes[0] != first or value.known_dims != (*dims[:first], *[1] * len(axes)):
+        return None
+    count = product(dims[first:]) if node.kind == "REDUCE_SUM" else 1
+    is_mean = isinstance(count, int) and math.isclose(factor * count, 1, rel_tol=1e-6)
+    return (node.source, len(axes)) if is_mean else None

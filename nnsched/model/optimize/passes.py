@@ -19,19 +19,22 @@ from nnsched.graph.graph import Graph, Operation
 from nnsched.graph.limits import SPARE_CONSTANT_BYTES
 from nnsched.graph.types import Kind
 from nnsched.model.optimize import folding, formulas, layout
-from nnsched.model.optimize.attention import attention, shape_of_cache
+from nnsched.model.optimize.attention import attention
 from nnsched.model.optimize.fusion import fused
 from nnsched.model.optimize.replay import Rule, rewritten
+from nnsched.model.optimize.rotary import rotary_embedding
 from nnsched.model.optimize.values import Allowance, Node, Value
 from nnsched.ops.inference import checked, fold_constants
 
-_FORMULAS = (formulas.gated_activation, formulas.softmax, formulas.layer_normalization, attention)
+_NORMALIZATIONS = (formulas.layer_normalization, formulas.rms_normalization)
+_FORMULAS = (formulas.gated_activation, formulas.softmax, *_NORMALIZATIONS, rotary_embedding, attention)
 _CLUES = (
     {"ERF"},
     {"TANH", "MUL"},
     {"RELU6", "MUL"},
     {"EXP", "REDUCE_MAX"},
-    {"MEAN", "SUB"},
+    *({"ADD", mean, root} for mean in ("MEAN", "REDUCE_SUM") for root in ("SQRT", "RSQRT", "POW")),
+    *({"MUL", "ADD", "CONCATENATION", sign} for sign in ("NEG", "SUB")),
     {"SOFTMAX", "BATCH_MATMUL"},
 )
 """A graph can hold one of the formulas only if it has all the operations in one of these sets."""
@@ -43,9 +46,9 @@ _RECOGNITION = (
     *_FORMULAS,
 )
 _SINKING = (layout.past_source, layout.past_reshape, layout.into_product)
-_UNCOVERED = (formulas.layer_normalization, attention, folding.ahead_of_reshape)
+_UNCOVERED = (*_NORMALIZATIONS, attention, folding.ahead_of_reshape)
 """Some patterns show only once transpositions have sunk, as a normalisation over channels does."""
-_FOLDING = (folding.affine, layout.as_reshape, shape_of_cache)
+_FOLDING = (folding.affine, layout.as_reshape)
 
 
 def optimized(graph: Graph, allowance: Allowance) -> Graph:
@@ -85,7 +88,7 @@ def recognized(graph: Graph) -> Graph:
 def _into_normalization(node: Node) -> Value | None:
     """Folding into a layer's weights would copy them, so only a normalisation takes its scale and shift."""
     return (
-        folding.affine(node) if any(each.made_by("LAYER_NORMALIZATION") for each in node.operands) else None
+        folding.affine(node) if any(each.made_by(*folding.NORMALIZATIONS) for each in node.operands) else None
     )
 
 

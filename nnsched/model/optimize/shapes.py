@@ -303,7 +303,10 @@ _RULES: dict[str, Callable[[Node], Dims | None]] = {
     ),
     "BATCH_MATMUL": _matmul,
     "ATTENTION": _attention,
-    "ROTARY_EMBEDDING": lambda node: broadcast(node.source.dims, (*node.operands[1].dims[:-1], 1)),
+    "APPEND_ROWS": lambda node: _with(node.source.dims, 2, unknown()),
+    "ROTARY_EMBEDDING": lambda node: broadcast(
+        node.source.dims, *((*each.dims[:-1], 1) for each in node.operands[1:])
+    ),
     "GATHER": lambda node: _with(
         node.source.dims, node["axis"], *node.operands[1].dims[node["batch_dims"] :]
     ),

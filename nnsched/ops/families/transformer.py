@@ -48,11 +48,10 @@ def _rms(call: Call, values: Array, scale: Array) -> Array:
 
 
 def _rotary_shapes(call: Call) -> list[Extents]:
-    shape, table = call.shape(), call.shape(1)
-    require(table == call.shape(2), f"cos is {list(table)}, but sin is {list(call.shape(2))}")
-    fits = bool(shape and table) and table[-1] % 2 == 0 and table[-1] <= shape[-1]
-    require(fits, f"tables of {list(table)} do not cover pairs of the channels of {list(shape)}")
-    return [(*broadcast(shape[:-1], table[:-1]), shape[-1])]
+    shape, cos, sin = map(call.shape, range(3))
+    fits = bool(shape and cos and sin) and cos[-1] == sin[-1] <= shape[-1] and cos[-1] % 2 == 0
+    require(fits, f"tables of {list(cos)} and {list(sin)} do not cover pairs of channels of {list(shape)}")
+    return [(*broadcast(shape[:-1], cos[:-1], sin[:-1]), shape[-1])]
 
 
 def _rotary(call: Call, values: Array, cos: Array, sin: Array) -> Array:

@@ -44,28 +44,49 @@ def test_a_conversation_agrees_and_is_lowered_once(decoder):
 
 
 @pytest.mark.parametrize("decoder", [each for each in VARIANTS if each.form in GROWING_FORMS], ids=str)
-def test_the_cache_is_a_concatenation_that_only_attention_reads(decoder):
+def test_the_cache_is_its_past_with_more_rows_and_only_attention_reads_it(decoder):
     graph = nnsched.load(decoder.file).graph
     graph = graph.operations[-1].attrs["then_branch"] if decoder.form == "merged" else graph
     for present in graph.outputs[1:]:
         (join,) = (each for each in graph.operations if present in each.outputs)
-        past = join.inputs[0]
-        assert (join.kind, len(join.inputs), past in graph.inputs) == ("CONCATENATION", 2, True)
-        assert {each.kind for each in graph.operations if past in each.reads and each is not join} <= {
-            "SHAPE"
-        }
-        assert [each.kind for each in graph.operations if present in each.reads] == ["ATTENTION"]
-    assert kinds_in(graph)["ATTENTION"] == decoder.layers
+        assert join.kind == ("APPEND_ROWS" if decoder.form == "genai" else "CONCATENATION")
+        assert join.inputs[0] in graph.inputs
+        for index, reader in (join.inputs[0], join.kind), (present, "ATTENTION"):
+            assert [
+                each.kind for each in graph.operations if index in each.reads and each.kind != "SHAPE"
+            ] == [reader]
+    counts = [kinds_in(graph)[kind] for kind in ("ATTENTION", "ROTARY_EMBEDDING", "RMS_NORMALIZATION")]
+    assert counts == [decoder.layers, 2 * decoder.layers, 2 * decoder.layers + 1]
 
 
-def test_prompts_of_unequal_length():
-    decoder = Decoder("genai", window=4)
-    feed = decoder.feed(tokens(3, 20), mask=np.arange(20) < [[20], [1], [13]])
+@pytest.mark.parametrize("capacity", [0, 30])
+def test_a_batch_of_unequal_lengths_in_a_cache_that_grows_or_has_room(capacity):
+    decoder, mask = Decoder("genai", window=4), np.arange(20) < [[20], [1], [13]]
     with nnsched.Runtime() as runtime:
         net = runtime.compile_sync(nnsched.load(decoder.file))
-        results = net.run_sync(feed)
-        for name, expected in decoder.expected(feed).items():
-            assert_close(results[name], expected, 2e-5)
-        mask = np.hstack([feed["attention_mask"], np.ones((3, 1))])
-        with pytest.raises(nnsched.BadDataError, match="past must hold just the earlier tokens"):
-            net.run_sync(decoder.feed(tokens(3, 1), 20, mask) | decoder.carried(results))
+        feed = decoder.feed(tokens(3, 20), mask=mask)
+        cache = {name: np.ones((3, 2, capacity, 16), np.float32) for name in decoder.carry.values()}
+        for past in range(20, 23):
+            results = net.run_sync(feed | cache)
+            for name, expected in decoder.expected(feed | cache).items():
+                assert_close(results[name], expected, 2e-5)
+            mask = np.hstack([mask, np.ones((3, 1))])
+            feed, cache = decoder.feed(tokens(3, 1), past, mask), decoder.carried(results)
+
+
+async def test_a_failed_run_gives_back_the_rows_that_it_overwrote_in_place():
+    """The first batch goes back to an early row, and only then does the second prove to be too long."""
+    decoder, mask = Decoder("genai"), np.arange(9) < [[9], [4]]
+    prompt = decoder.feed(tokens(2, 9), mask=mask)
+    step = decoder.feed(tokens(2, 1), 9, np.hstack([mask, [[1], [1]]]))
+    async with nnsched.Runtime() as runtime:
+        net = await runtime.compile(nnsched.load(decoder.file))
+        async with net.burst(decoder.carry, outputs=["logits"]) as burst:
+            await burst.run(prompt, timing=True)
+            assert burst._state.kept
+            with pytest.raises(nnsched.BadDataError, match="new rows must start within the past"):
+                await burst.run(
+                    decoder.feed(tokens(2, 1) // 2, 9, [[1] * 2 + [0] * 8, [2] * 10]), timing=True
+                )
+            (logits,) = await burst.run(step, timing=True)
+    assert_close(logits, decoder.expected(step | decoder.carried(decoder.expected(prompt)))["logits"], 2e-5)

@@ -5,7 +5,7 @@ import pytest
 
 import nnsched
 from nnsched.ops.reference import run_graph
-from tests.onnx_files import kinds_in, onnx_file
+from tests.onnx_files import assert_gives, kinds_in, onnx_file
 
 LOWEST = np.finfo(np.float32).min
 
@@ -60,3 +60,15 @@ def test_a_power_keeps_the_digits_of_both_operands(base, exponent, expected):
     with nnsched.Runtime() as runtime:
         net = runtime.compile_sync(nnsched.load(onnx_file(text, e=exponent)), shapes=[base.shape])
         assert net.run_sync(base)[0].tolist() == expected
+
+
+@pytest.mark.parametrize(("type_", "fused"), [("float", 1), ("float16", 0)])
+def test_rms_normalization_overflows_where_the_file_does(type_, fused):
+    dtype = np.float32 if fused else np.float16
+    text = f"""({type_}[n, 2] x) => ({type_}[n, 2] y) {{
+        s = Mul (x, x) v = ReduceMean <axes = [1]> (s) e = Add (v, tiny) r = Sqrt (e) y = Div (x, r)
+    }}"""
+    x = np.array([[np.finfo(dtype).max / 4, 1], [np.inf, 1], [np.nan, 1], [0, 0], [2, -2]], dtype)
+    expected = np.array([[0, 0], [np.nan, 0], [np.nan, np.nan], [0, 0], [1, -1]], dtype)
+    graph = assert_gives(onnx_file(text, tiny=dtype(1e-4)), ([x], [expected]))
+    assert kinds_in(graph)["RMS_NORMALIZATION"] == fused

@@ -145,7 +145,15 @@ class Engine(ABC):
         residual = None if layer.residual is None else band.residual.format.dtype
         bounds = layer.bounds, layer.last_bounds
         clamps = [layer.is_quantized or each != UNBOUNDED for each in bounds]
-        return Epilogue(band.target.format.dtype, layer.is_quantized, layer.formula, residual, *clamps)
+        return Epilogue(
+            band.target.format.dtype,
+            layer.is_quantized,
+            layer.formula,
+            residual,
+            clamps[0],
+            clamps[1],
+            layer.is_gated,
+        )
 
     def output(self, band: Band, channels: Span) -> Output:
         """For some of the band's channels."""

@@ -28,6 +28,8 @@ class Epilogue(NamedTuple):
     residual: str | None = None
     clamps: bool = True
     clamps_last: bool = True
+    is_gated: bool = False
+    """Whether the residual multiplies. It never does in a quantised layer."""
 
 
 class Scaling(NamedTuple):
@@ -95,7 +97,7 @@ def _real(epilogue: Epilogue, out: Any, value: Value, scale: Value | None, resid
     if epilogue.clamps:
         value = clamp(value, scaling.low, scaling.high)
     if residual is not None:
-        value += residual
+        value = value * residual if epilogue.is_gated else value + residual
     elif epilogue.formula:
         value = FORMULAS[epilogue.formula](value, scaling.alpha)
     if epilogue.clamps_last and (epilogue.formula or epilogue.residual):

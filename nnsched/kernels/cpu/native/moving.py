@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from nnsched.kernels.cpu.native.journal import save
 from nnsched.kernels.simd import target
-from nnsched.kernels.simd.access import int64_at, load, load_scalar, size_of, store
+from nnsched.kernels.simd.access import int32_at, int64_at, load, load_scalar, size_of, store
 from nnsched.kernels.simd.kernel import Kernel
 from nnsched.kernels.simd.records import Address
 from nnsched.kernels.simd.staging import staged, subroutine
-from nnsched.kernels.simd.value import I64, Value
+from nnsched.kernels.simd.value import I8, I64, Value, constant, splat
 
 
 class Axis(NamedTuple):
@@ -63,6 +63,24 @@ class Update(NamedTuple):
     journal: Address
 
 
+class Append(NamedTuple):
+    """The target may be the past itself. Both have their rows together in a plane for each batch and head."""
+
+    target: Address
+    past: Address
+    new: Address
+    starts: Address
+    journal: Address
+    target_plane: int
+    past_plane: int
+    batch: int
+    heads: int
+    held: int
+    added: int
+    length: int
+    row_bytes: int
+
+
 @staged
 def _vector_bytes() -> Value:
     return Value(I64(target.current().vector_bytes))
@@ -98,6 +116,31 @@ def copy(unit: int | None) -> Callable[[Copy], None]:
                 source = p.source + i * p.outer.source + j * p.middle.source
                 for k in range(p.inner.extent):
                     move(to + k * p.inner.target, source + k * p.inner.source, p.run_bytes)
+
+    return run
+
+
+@Kernel
+def append() -> Callable[[Append], int]:
+    """Fails if a start is out of range."""
+    width = target.current().vector_bytes
+    clear = staged(lambda to, count: store(to, splat(constant(0, I8), width), count))
+
+    def run(p: Append) -> int:
+        for plane in range(p.batch * p.heads):
+            start, to = int32_at(p.starts, plane // p.heads), p.target + plane * p.target_plane
+            stop = start + p.added
+            if start < 0 or start > p.held or stop > p.length:
+                return 1
+            if p.target != p.past:
+                _move_run(to, p.past + plane * p.past_plane, start * p.row_bytes)
+            elif start < p.held:
+                save(p.journal, to + start * p.row_bytes, (min(stop, p.held) - start) * p.row_bytes)
+                stop = max(stop, p.held)
+            _move_run(to + start * p.row_bytes, p.new + plane * p.added * p.row_bytes, p.added * p.row_bytes)
+            for at in range(stop * p.row_bytes, p.length * p.row_bytes, width):
+                clear(to + at, p.length * p.row_bytes - at)
+        return 0
 
     return run
 

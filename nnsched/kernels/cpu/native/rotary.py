@@ -29,7 +29,8 @@ class Rotate(NamedTuple):
     cos: Address
     sin: Address
     source_strides: Strides
-    table_strides: Strides
+    cos_strides: Strides
+    sin_strides: Strides
     planes: int
     rows: int
     depth: int
@@ -46,12 +47,14 @@ def rotate(dtype: str, interleaved: bool) -> Callable[[Rotate], None]:
     keep = staged(lambda to, source, count: store(to, load(source, dtype, count), count))
 
     @staged
-    def turn(p: Any, to: Value, source: Value, table: Value, x: Value, count: Value | None = None) -> None:
+    def turn(
+        p: Any, to: Value, source: Value, cos: Value, sin: Value, x: Value, count: Value | None = None
+    ) -> None:
         def read(row: Value, at: Value) -> Value:
             return load(row + size * at, dtype, count).to(F32)
 
         def write(at: Value, own: Value, partner: Value) -> None:
-            value = multiply_add(own, read(p.cos + table, at), partner * read(p.sin + table, at))
+            value = multiply_add(own, read(cos, at), partner * read(sin, at))
             store(to + size * at, value.to(ELEMENTS[dtype]), count)
 
         own = read(source, x)
@@ -74,11 +77,12 @@ def rotate(dtype: str, interleaved: bool) -> Callable[[Rotate], None]:
                 p.target + number * p.depth * size,
                 p.source + offset(p.source_strides, cube, plane, row),
             )
-            table = offset(p.table_strides, cube, plane, row)
+            cos = p.cos + offset(p.cos_strides, cube, plane, row)
+            sin = p.sin + offset(p.sin_strides, cube, plane, row)
             for x in range(0, whole, lanes):
-                turn(p, to, source, table, x)
+                turn(p, to, source, cos, sin, x)
             if whole < length:
-                turn(p, to, source, table, whole, length - whole)
+                turn(p, to, source, cos, sin, whole, length - whole)
             for x in range(p.width, p.depth, lanes):
                 keep(to + size * x, source + size * x, p.depth - x)
 

@@ -4,13 +4,14 @@ import math
 
 from nnsched.core.errors import BadDataError
 from nnsched.graph.sizes import is_fixed, larger, same
-from nnsched.kernels.cpu.native.moving import Gather, Update, gather, update
+from nnsched.kernels.cpu.native.moving import Append, Gather, Update, append, gather, update
 from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.rules.embedding import emit_tied, tied_layer
 from nnsched.kernels.cpu.strided import copy_bytes
 from nnsched.kernels.lowering.coding import dense_strides
 from nnsched.kernels.lowering.sites import Site
 from nnsched.kernels.simd.kernel import Call
+from nnsched.ops.families.cache import MISPLACED
 
 
 def _data_and_indices(site: Site) -> tuple[int, int]:
@@ -75,7 +76,30 @@ def _update_slice(places: Places, site: Site) -> None:
     assembler.command([[update(record, call.input(2).dtype.name)]], call.input(1).nbytes // 8)
 
 
+def _append_rows(places: Places, site: Site) -> None:
+    """It is one task, since it may write to the journal."""
+    (batch, heads, length, depth), assembler = site.call.output.extents, places.assembler
+    held, added, row_bytes = (
+        site.call.shape()[2],
+        site.call.shape(1)[2],
+        depth * site.call.output.dtype.itemsize,
+    )
+    to, past, new, starts = (places[index] for index in (site.result, *site.operation.reads))
+    to_plane, past_plane = (
+        places.stored_shape(index)[2] * row_bytes for index in (site.result, site.source())
+    )
+    journal = places.journal_for(site.result, batch * heads, added * row_bytes)
+    record = Append(
+        to, past, new, starts, journal, to_plane, past_plane, batch, heads, held, added, length, row_bytes
+    )
+    message = f"{site.operation.origin}: {MISPLACED}"
+    moved = added + (length - added) * places.lies_apart(site.source(), site.result)
+    call = assembler.fallible(append(record), lambda _: BadDataError(message))
+    assembler.command([[call]], batch * heads * moved * row_bytes // 8)
+
+
 RULES = {
+    "APPEND_ROWS": Rule(_append_rows, takes_empty=True),
     **dict.fromkeys(
         ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP"), Rule(_gather, _can_gather, takes_empty=True)
     ),

@@ -56,11 +56,13 @@ def _strides(shape: Extents, rank: int, itemsize: int) -> list[int]:
 def _rotary_embedding(places: Places, site: Site) -> None:
     call, dtype = site.call, site.call.output.dtype
     to, source, cos, sin = (places[index] for index in (site.result, *site.operation.reads))
-    own, table = (Strides(*_strides(call.shape(at), 4, dtype.itemsize)[:3]) for at in (0, 1))
+    own, by_cos, by_sin = (Strides(*_strides(call.shape(at), 4, dtype.itemsize)[:3]) for at in range(3))
     cubes, planes, rows, depth = (1, 1, 1, *call.output.extents)[-4:]
 
     def part(start: int, stop: int) -> list[Call]:
-        record = Rotate(start, stop, to, source, cos, sin, own, table, planes, rows, depth, call.shape(1)[-1])
+        record = Rotate(
+            start, stop, to, source, cos, sin, own, by_cos, by_sin, planes, rows, depth, call.shape(1)[-1]
+        )
         return [rotate(record, dtype.name, bool(call["interleaved"]))]
 
     count = math.prod((cubes, planes, rows))

@@ -1,6 +1,7 @@
 """The last steps of a layer: activation, then a formula or a residual, then requantisation and the store."""
 
 from collections.abc import Sequence
+from operator import add, mul
 from typing import Any, NamedTuple
 
 from nnsched.kernels.cuda.native.formulas import FORMULAS
@@ -14,6 +15,8 @@ class Epilogue(NamedTuple):
     storage: str
     formula: str | None = None
     residual: str | None = None
+    is_gated: bool = False
+    """Whether the residual multiplies."""
 
 
 class Output(NamedTuple):
@@ -41,7 +44,7 @@ def finish(
     if epilogue.residual:
         present = at_most(count, out.residual_channels - channel)
         others = read(out.residual, epilogue.residual, pixel * out.residual_channels + channel, present)
-        values = [each + other for each, other in zip(values, others, strict=True)]
+        values = list(map(mul if epilogue.is_gated else add, values, others))
     elif epilogue.formula:
         values = [FORMULAS[epilogue.formula](each, out.alpha) for each in values]
     write(out.target, epilogue.storage, pixel * out.channels + channel, count, values)

@@ -36,4 +36,4 @@ def epilogue_of(assembler: Assembler, layer: Layer, run: int) -> tuple[Epilogue,
     target = tensor_of(assembler[layer.target], layer.target_type, run, layer.last_bounds)
     steps = sums.low, sums.high, sums.scale, layer.alpha
     output = Output(target, layer.outputs, *steps, residual, layer.residual_channels)
-    return Epilogue(storage_of(layer.target_type), layer.formula, storage), output
+    return Epilogue(storage_of(layer.target_type), layer.formula, storage, layer.is_gated), output

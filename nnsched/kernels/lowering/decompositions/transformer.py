@@ -4,7 +4,7 @@ import numpy as np
 
 from nnsched.graph.types import Kind, TensorType
 from nnsched.kernels.lowering.decompositions.decomposer import FLOAT, Decomposer, Decomposition
-from nnsched.kernels.lowering.decompositions.movement import sliced
+from nnsched.kernels.lowering.decompositions.movement import padded, sliced
 from nnsched.kernels.lowering.sites import Site
 from nnsched.ops.families.transformer import attention_geometry
 
@@ -55,7 +55,27 @@ def _attention_by_mask(decomposer: Decomposer, site: Site) -> bool:
     return True
 
 
+def _append_rows(decomposer: Decomposer, site: Site) -> bool:
+    """Each row is gathered from the past, the new rows and a row of zeros, end to end."""
+    past, new, starts = site.operation.reads
+    held, added = site.call.shape()[2], site.call.shape(1)[2]
+    rows = padded(
+        decomposer, decomposer.add("CONCATENATION", past, new, axis=2), [(0, 0), (0, 0), (0, 1), (0, 0)]
+    )
+    places = decomposer.constant(np.arange(site.call.output.extents[2], dtype=np.int32))
+    starts = decomposer.add("EXPAND_DIMS", starts, axis=1)
+    later = decomposer.add(
+        "MINIMUM", decomposer.add("SUB", places, starts), decomposer.integer(added, Kind.INT32)
+    )
+    later = decomposer.add("ADD", later, decomposer.integer(held, Kind.INT32))
+    is_kept = decomposer.add("LESS", places, starts, to=_BOOL)
+    sources = decomposer.add("SELECT", is_kept, places, later, to=TensorType(Kind.INT32, None))
+    decomposer.add("GATHER", rows, sources, to=site.result, axis=2, batch_dims=1)
+    return True
+
+
 DECOMPOSITIONS: dict[str, Decomposition] = {
+    "APPEND_ROWS": _append_rows,
     "RMS_NORMALIZATION": _rms_normalization,
     "ROTARY_EMBEDDING": _rotary_embedding,
     "ATTENTION": _attention_by_mask,

@@ -1,7 +1,5 @@
 """GroupQueryAttention, which is a decoder's whole attention: rotary embedding, cache and causality."""
 
-from dataclasses import replace
-
 from nnsched.core.errors import require
 from nnsched.graph.types import Kind
 from nnsched.model.onnx.errors import support
@@ -15,8 +13,6 @@ from nnsched.model.optimize.movement import (
     cast,
     expanded,
     extent,
-    joined,
-    padded,
     reshaped,
     reshaped_by,
     sliced,
@@ -55,11 +51,11 @@ def _grouped_attention(op: Operator) -> list[Value]:
         query, key = _with_rotation(op, query, key, _given_places(op, count, total) or places)
     query, key, value = (transposed(each, HEADS_SECOND) for each in (query, key, value))
     bias, spans = op.argument("attention_bias"), _spans(op, places, lengths)
-    if (op.optional(3) or op.optional(4)) and op.input(5).node:
-        key, value = joined([op.input(3), key], 2), joined([op.input(4), value], 2)
-        spans = _unless_padded(op, spans, earlier, total - count)
-    elif op.optional(3) or op.optional(4):
-        key, value = (_written(op.input(at), new, earlier, total) for at, new in ((3, key), (4, value)))
+    if op.optional(3) or op.optional(4):
+        starts = cast(reshaped_by(earlier, (-1,)), Kind.INT32)
+        key, value = (
+            op.input(at).apply("APPEND_ROWS", new, starts, length=total) for at, new in ((3, key), (4, value))
+        )
         bias = bias and widened_mask(bias, key)
     scale = op["scale"] or op.extents(query, "depth", slice(3, 4))[0] ** -0.5
     result = attend(query, key, value, bias, spans, scale=scale, softcap=max(op["softcap"], 0.0))
@@ -88,24 +84,6 @@ def _with_rotation(op: Operator, query: Value, key: Value, places: Value) -> tup
         expanded(for_each_channel(op.input(at).apply("GATHER", places), interleaved), 2) for at in (7, 8)
     )
     return rotated(query, cos, sin, interleaved), rotated(key, cos, sin, interleaved)
-
-
-def _unless_padded(op: Operator, spans: Value, earlier: Value, longest: Value) -> Value:
-    """The spans, by lookups that fail unless the new rows belong at the very end of each past."""
-    origin = op.builder.origin
-    op.builder.origin = replace(origin, name=f"{origin.name}, whose past must hold just the earlier tokens")
-    spans = expanded(spans, 1).apply("GATHER", (earlier - longest).apply("ABS"), axis=1, batch_dims=1)
-    spans = spans.apply("GATHER", (longest - extent(op.input(3), 2)).apply("ABS"), axis=1)
-    op.builder.origin = origin
-    return spans
-
-
-def _written(past: Value, new: Value, earlier: Value, total: Value) -> Value:
-    """Each batch's earlier rows, then its new ones, and then zeros, in a cache that may have spare room."""
-    held, count = extent(past, 2), extent(new, 2)
-    places = positions(held.apply("MAXIMUM", total))
-    sources = places.test("LESS", earlier).select(places, (places - earlier).apply("MINIMUM", count) + held)
-    return joined([past, padded(new, {2: (0, 1)})], 2).apply("GATHER", sources, axis=2, batch_dims=1)
 
 
 DEFINITIONS = (

@@ -1,4 +1,4 @@
-"""Normalisations, with the sums or the embeddings that come before them in a transformer."""
+"""Normalisations, with the residual sums that come before them in a transformer."""
 
 from nnsched.graph.types import Kind
 from nnsched.model.onnx.errors import support

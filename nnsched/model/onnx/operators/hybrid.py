@@ -1,5 +1,7 @@
 """Recognises a dynamically quantised layer, and makes it a hybrid one: 8-bit weights, and a rounded input."""
 
+from functools import partial
+
 from onnx import NodeProto
 
 from nnsched.graph.types import Kind
@@ -11,13 +13,23 @@ from nnsched.model.onnx.quantized import dequantized
 from nnsched.model.optimize.values import Value
 
 
+def _maker(op: Operator, name: str, *kinds: str) -> NodeProto | None:
+    node = op.scope.makers.get(name)
+    return node if node and node.op_type in kinds and node.domain in STANDARD_DOMAINS else None
+
+
+def real_input(op: Operator, *positions: int) -> Value:
+    """What the integers, scale and zero point at these positions stand for."""
+    integers, scale, zero = positions
+    source = _maker(op, op.node.input[integers], "DynamicQuantizeLinear")
+    if source and source.output == [op.node.input[at] for at in positions if at < len(op.node.input)]:
+        return op.scope.read(source.input[0]).apply("ROUND_TO_8_BITS")
+    return dequantized(op.input(integers), op.input(scale), op.optional(zero), -1)
+
+
 def dynamically_quantized(op: Operator) -> Value | None:
     """For `Mul(Cast(MatMulInteger(q, weights, zero, ...)), Mul(scale, weight_scale))`, or ConvInteger."""
-
-    def maker(name: str, *kinds: str) -> NodeProto | None:
-        node = op.scope.makers.get(name)
-        return node if node and node.op_type in kinds and node.domain in STANDARD_DOMAINS else None
-
+    maker = partial(_maker, op)
     for sums, factor in (op.node.input, op.node.input[::-1]):
         cast, scales = maker(sums, "Cast"), maker(factor, "Mul")
         layer = maker(cast.input[0], "MatMulInteger", "ConvInteger") if cast else None

@@ -1,0 +1,193 @@
+"""The operators that ONNX Runtime's optimisers and its dynamic quantiser write."""
+
+import numpy as np
+import pytest
+
+import nnsched
+from tests.model.onnx.one_node import Stored, agrees, one_node
+from tests.onnx_files import agreeing_on_the_cpu, kinds_in, noise, onnx_file
+
+LOWEST = float(np.finfo(np.float32).min)
+
+
+def weights(*shape):
+    return Stored(noise(*shape))
+
+
+def integers(low, high, *shape, dtype=np.int32):
+    return np.random.default_rng(shape).integers(low, high, shape).astype(dtype)
+
+
+def masks(queries, keys):
+    """In each of their forms. The second batch sees no key in the first."""
+    raw = integers(0, 2, 2, queries, keys)
+    raw[..., 0] = 1
+    return {
+        "none": None,
+        "ends": np.int32([keys - 1, 0]),
+        "ends and starts": np.int32([keys, 3, 2, 1]),
+        "by key": raw[:, 0].copy(),
+        "by query": Stored(raw),
+    }
+
+
+@pytest.mark.parametrize("mask", masks(1, 1))
+def test_attention_with_each_form_of_mask(mask):
+    x, layer = noise(2, 5, 8), [weights(8, 20), weights(20)]
+    options = {"num_heads": 2, "qkv_hidden_sizes": [4, 4, 12], "mask_filter_value": LOWEST}
+    agrees("Attention", [x, *layer, masks(5, 5)[mask], None, weights(1, 2, 5, 5)], **options)
+    parts = x, noise(2, 7, 8), noise(2, 7, 12)
+    if mask != "ends and starts":
+        options = {"num_heads": 2, "scale": 0.3, "mask_filter_value": -2.0}
+        agrees("MultiHeadAttention", [*parts, weights(28), masks(5, 7)[mask], weights(2, 1, 5, 7)], **options)
+
+
+@pytest.mark.parametrize("unidirectional", [0, 1])
+@pytest.mark.parametrize("queries", [1, 4])
+def test_attention_with_a_past(queries, unidirectional):
+    x, past, mask = noise(3, 2, queries, 8), noise(2, 2, 2, 3, 4), masks(queries, queries + 3)["by key"]
+    options, layer = {"num_heads": 2, "unidirectional": unidirectional}, [weights(8, 24), weights(24)]
+    agrees("Attention", [x[0], *layer, mask, past], "y present", **options)
+    agrees("Attention", [x[0], *layer], **options)
+    graph = agrees("MultiHeadAttention", [*x, layer[1], mask, None, *past], "y key value", **options)
+    for present in graph.outputs[1:]:
+        assert [each.kind for each in graph.operations if present in each.reads] == ["ATTENTION"]
+    agrees("MultiHeadAttention", [x[0], *past, layer[1]], **options)
+
+
+@pytest.mark.parametrize("columns", [(), (24,)])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_layers_with_8_bit_weights(dtype, columns):
+    """The weights are small, since some processors saturate the sums of pairs of products."""
+    low = -60 if dtype is np.int8 else 0
+    matrix, zero = (Stored(integers(low, low + 120, *shape, dtype=dtype)) for shape in ((8, 24), columns))
+    scale, bias = Stored(np.asarray(0.01 + noise(*columns) / 200)), weights(24)
+    x, x_scale, x_zero = (
+        integers(0, 256, 2, 5, 8, dtype=np.uint8),
+        Stored(np.float32(0.01)),
+        Stored(np.uint8(99)),
+    )
+    agrees("DynamicQuantizeMatMul", [noise(2, 5, 8), matrix, scale, zero, bias])
+    agrees("DynamicQuantizeMatMul", [noise(2, 5, 8), matrix, scale])
+    agrees("MatMulIntegerToFloat", [x, matrix, x_scale, scale, x_zero, zero, bias])
+    agrees("QAttention", [x, matrix, bias, x_scale, scale, np.int32([5, 2]), x_zero, zero], num_heads=2)
+
+
+def test_a_dynamically_quantised_input_makes_a_layer_of_8_bit_weights():
+    text = """(float[N, 8] x) => (float[N, 6] y) {
+        q, s, z = DynamicQuantizeLinear (x) y = com.microsoft.MatMulIntegerToFloat (q, w, s, scale, z)
+    }"""
+    file = onnx_file(text, w=integers(-60, 60, 8, 6, dtype=np.int8), scale=np.float32(0.01))
+    assert kinds_in(agreeing_on_the_cpu(file, [noise(3, 8)])) == {"ROUND_TO_8_BITS": 1, "FULLY_CONNECTED": 1}
+
+
+@pytest.mark.parametrize("columns", [(), (24,)])
+def test_a_quantised_lstm(columns):
+    """The first step is exact. Later ones differ by ONNX Runtime's rounding of the state."""
+    matrices = [Stored(integers(0, 120, 2, rows, 24, dtype=np.uint8)) for rows in (5, 6)]
+    zero = Stored(np.full((2, *columns), 60, np.uint8))
+    scale = Stored(0.01 + noise(2, *columns) / 200)
+    rest = [*matrices, weights(2, 48), None, None, None, None, scale, zero, scale, zero]
+    for steps, tolerance in (1, 2e-5), (7, 4e-3):
+        operands = [noise(steps, 3, 5), *rest]
+        agrees("DynamicQuantizeLSTM", operands, "y h c", tolerance, direction="bidirectional", hidden_size=6)
+
+
+def test_embeddings():
+    words, segments, mask = integers(0, 9, 2, 5), integers(0, 2, 2, 5), np.int32(np.arange(5) < [[5], [2]])
+    shapes = (9, 8), (6, 8), (2, 8), (8,), (8,)
+    word, place, _, *norm = tables = [weights(*shape) for shape in shapes]
+    agrees("EmbedLayerNormalization", [words, segments, *tables, mask], "y counts sum", epsilon=0.1)
+    agrees(
+        "EmbedLayerNormalization", [words, None, word, place, None, *norm, None, words[:1] % 6], "y counts"
+    )
+    steps = [Stored(integers(0, 256, *shape, dtype=np.uint8)) for shape in shapes]
+    codings = [
+        *(Stored(np.float32(n / 500)) for n in range(1, 6)),
+        *(Stored(np.uint8(n)) for n in range(120, 125)),
+    ]
+    agrees("QEmbedLayerNormalization", [words, segments, *steps, mask, *codings], "y counts")
+
+
+def test_normalizations():
+    x, (scale, shift, bias) = noise(2, 5, 8), map(Stored, noise(3, 8))
+    agrees("SkipLayerNormalization", [x, noise(5, 8), scale, shift, bias], "y _ _ sum", epsilon=0.1)
+    agrees("SkipLayerNormalization", [x, x[::-1].copy(), scale])
+    text = "(float[N, L, 8] x) => (float[N, L, 8] y) { y = LayerNormalization (x, scale) }"
+    agreeing_on_the_cpu(onnx_file(text, 11, scale=scale.array), [x])
+
+
+@pytest.mark.parametrize(
+    ("kind", "has_bias", "attrs"),
+    [
+        ("Gelu", False, {}),
+        ("BiasGelu", True, {}),
+        ("FastGelu", False, {}),
+        ("FastGelu", True, {}),
+        ("QuickGelu", False, {}),
+        ("QuickGelu", False, {"alpha": 1.0}),
+    ],
+)
+def test_the_gelu_family(kind, has_bias, attrs):
+    agrees(kind, [4 * noise(2, 5, 8), *[weights(8)] * has_bias], **attrs)
+
+
+@pytest.mark.parametrize(
+    ("activation", "numbers"),
+    [
+        ("Relu", []),
+        ("Tanh", []),
+        ("Sigmoid", []),
+        ("LeakyRelu", [0.2]),
+        ("Clip", [-0.5, 1.0]),
+        ("HardSigmoid", [0.3, 0.4]),
+    ],
+)
+def test_a_fused_convolution(activation, numbers):
+    operands = [noise(2, 4, 5, 6), weights(6, 2, 3, 1), weights(6), noise(2, 6, 3, 6)]
+    options = {"activation": activation, "group": 2, "pads": [1, 0, 1, 0], "strides": [2, 1]}
+    agrees("FusedConv", operands, **options | ({"activation_params": numbers} if numbers else {}))
+
+
+@pytest.mark.parametrize(
+    "attrs",
+    [
+        {"activation": "Relu"},
+        {"activation": "LeakyRelu", "activation_alpha": 0.2, "alpha": 0.5},
+        {"activation": "Selu", "activation_alpha": 1.2, "activation_gamma": 0.7, "transA": 1},
+        {
+            "activation": "HardSigmoid",
+            "activation_alpha": 0.3,
+            "activation_beta": 0.4,
+            "transB": 1,
+            "beta": 2.0,
+        },
+    ],
+)
+def test_a_fused_gemm(attrs):
+    agrees("FusedGemm", [noise(6, 6), Stored(noise(6, 6)[::-1]), weights(6)], **attrs)
+
+
+@pytest.mark.parametrize(
+    "names", ["", "transA", "transB", "transBatchA transB", "transBatchA transA transBatchB"]
+)
+def test_a_fused_product(names):
+    flags = dict.fromkeys(names.split(), 1)
+    agrees("FusedMatMul", list(noise(2, 3, 3, 3, 3)), alpha=0.7, **flags)
+
+
+@pytest.mark.parametrize(
+    ("kind", "operands", "attrs", "message"),
+    [
+        ("FusedGemm", [noise(2, 2)] * 2, {"activation": "ScaledTanh"}, "with the activation ScaledTanh"),
+        ("FusedConv", [noise(1, 1, 2), weights(1, 1, 1)], {"activation": "Clip"}, "needs 2 parameters"),
+        ("MultiHeadAttention", [noise(1, 2, 2, 3, 4)], {"num_heads": 2}, "with packed inputs"),
+        ("MultiHeadAttention", [noise(1, 2, 8)] * 3, {}, "do not divide into None heads"),
+        ("Attention", [noise(1, 2, 8), weights(8, 25)], {"num_heads": 2}, "25 columns"),
+        ("Attention", [noise(1, 2, 8), weights(8, 24)], {"num_heads": 2, "do_rotary": 1}, "with do_rotary"),
+        ("SkipLayerNormalization", [noise(1, 2, 8)], {}, "cannot have 1 inputs"),
+    ],
+)
+def test_what_is_not_taken_is_named(kind, operands, attrs, message):
+    with pytest.raises(nnsched.BadDataError, match=message):
+        nnsched.load(one_node(kind, operands, **attrs)[0])
