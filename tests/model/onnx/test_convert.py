@@ -17,14 +17,17 @@ SUM = "(float[batch, length, 2] x, float[batch, length, 1] z) => (y) { y = Add (
 def test_each_symbol_is_tried_large_and_small():
     model = nnsched.load(onnx_file(SUM))
     assert model.free_axes == ({0, 1}, {0, 1})
-    assert model.graph.likely_shapes == tuple(
-        ((*each, 2), (*each, 1)) for each in itertools.product((32, 1), repeat=2)
-    )
+    assert model.graph.likely_shapes == (((2, 48, 2), (2, 48, 1)), ((1, 1, 2), (1, 1, 1)))
+
+
+def test_a_named_extent_that_the_weights_fix_is_solved_for():
+    file = onnx_file("(float[N, depth] x) => (y) { y = Mul (x, w) }", w=noise(77))
+    assert nnsched.load(file).graph.likely_shapes == (((2, 77),), ((1, 77),))
 
 
 def test_shapes_that_a_model_refuses_are_neither_likely_nor_stored():
     graph = nnsched.load(onnx_file("(float[1, 1, N] x) => (y) { y = Conv (x, w) }", w=noise(1, 1, 3))).graph
-    assert graph.likely_shapes == (((1, 1, 256),),)
+    assert graph.likely_shapes == (((1, 1, 320),),)
     assert graph.types(graph.inputs)[0].shape == (1, 1, None)
 
 
