@@ -302,6 +302,7 @@ _RULES: dict[str, Callable[[Node], Dims | None]] = {
         _dim(node["depth"]),
     ),
     "BATCH_MATMUL": _matmul,
+    "DETERMINANT": lambda node: node.source.dims[:-2],
     "ATTENTION": _attention,
     "APPEND_ROWS": lambda node: _with(node.source.dims, 2, unknown()),
     "ROTARY_EMBEDDING": lambda node: broadcast(

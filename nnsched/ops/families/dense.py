@@ -1,6 +1,8 @@
-"""Products of matrices: dense layers, and batches of matrices."""
+"""Products of matrices: dense layers, and batches of matrices. Also determinants."""
 
 from dataclasses import dataclass
+
+import numpy as np
 
 from nnsched.core.errors import require
 from nnsched.core.levels import L1, L6, FeatureLevel
@@ -85,6 +87,12 @@ def _matmul(call: Call, x: Array, y: Array) -> Array:
     return store((x.mT if call["adj_x"] else x) @ (y.mT if call["adj_y"] else y), call.output)
 
 
+def _determinant_shapes(call: Call) -> list[Extents]:
+    shape = call.shape()
+    require(len(shape) >= 2 and shape[-2] == shape[-1], f"it needs square matrices, not {list(shape)}")
+    return [shape[:-2]]
+
+
 SIGNATURES = (
     Signature(
         name="FULLY_CONNECTED",
@@ -118,5 +126,13 @@ SIGNATURES = (
         shapes=_matmul_shapes,
         reference=_matmul,
         work=lambda call: call.output.size * matmul_geometry(call).depth,
+    ),
+    Signature(
+        name="DETERMINANT",
+        inputs="input",
+        types=uniform_types({}, F32, F16),
+        shapes=_determinant_shapes,
+        reference=lambda call, matrices: store(np.linalg.det(matrices.astype(np.float64)), call.output),
+        work=lambda call: call.input().size * call.shape()[-1],
     ),
 )

@@ -40,6 +40,15 @@ def _unique(call: Call, data: Array) -> list[Array]:
     return [data[firsts[appearance]], np.argsort(appearance)[sorted_positions]]
 
 
+def _unique_rows(call: Call, rows: Array) -> list[Array]:
+    """Where each distinct row first appears, the position of each row among those, and their counts."""
+    _, firsts, positions, counts = np.unique(
+        rows, return_index=True, return_inverse=True, return_counts=True, axis=0
+    )
+    order = np.arange(len(firsts)) if call["ascending"] else np.argsort(firsts)
+    return [firsts[order], np.argsort(order)[positions.ravel()], counts[order]]
+
+
 SIGNATURES = (
     Signature(
         name="TOPK_V2",
@@ -76,5 +85,15 @@ SIGNATURES = (
         check=lambda call: check_quantization_kept(call, 0),
         shapes=lambda call: [(None,), call.shape()],
         reference=_unique,
+    ),
+    Signature(
+        name="UNIQUE_ROWS",
+        inputs="input",
+        ranks={"input": 2},
+        attrs={"ascending": Attr(Param.BOOL, False)},
+        outputs=(3,),
+        types=[Types((kind,), (I64, I64, I64), None) for kind in MOVABLE],
+        shapes=lambda call: [(None,), call.shape()[:1], (None,)],
+        reference=_unique_rows,
     ),
 )

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from onnx import TensorProto, helper
 
 import nnsched
 from nnsched.ops.reference import run_graph
-from tests.onnx_files import agreeing, kinds_in, noise, onnx_file
+from tests.onnx_files import agreeing, agreeing_on_the_cpu, kinds_in, noise, onnx_file
 
 SUM = "(float[batch, length, 2] x, float[batch, length, 1] z) => (y) { y = Add (x, z) }"
 
@@ -43,6 +44,15 @@ def test_unsorted_nodes_are_sorted_and_keep_their_indices():
     }""")
     graph = agreeing(file, [noise(2), np.array(True)], [noise(2), np.array(False)])
     assert {each.kind: each.origin.index for each in graph.operations}.items() >= {"SIN": 1, "IF": 0}.items()
+
+
+def test_a_scan_takes_as_long_as_it_needs():
+    """NNAPI's limit on the time of a loop is not one of ONNX's."""
+    body = "step (float[4] s, float[4] row) => (float[4] t, float[4] u) { t = Sub (row, s) u = Abs (t) }"
+    scan = f"y, z = Scan <body = {body}, num_scan_inputs = 1> (start, x)"
+    file = onnx_file(f"(float[4] start, float[T, 4] x) => (y, z) {{ {scan} }}")
+    assert nnsched.load(file).loop_timeout == math.inf
+    agreeing_on_the_cpu(file, [noise(4), noise(300, 4)], [noise(4), noise(1, 4)])
 
 
 def test_a_loop_may_end_early_and_grow_what_it_carries():

@@ -31,6 +31,23 @@ def test_a_slice_clamps_its_bounds_in_either_direction(extent):
         agreeing(onnx_file(text.format(""), start=[start], end=[end], step=[step], axis=[-1]), [noise(2, 5)])
 
 
+def test_a_run_may_choose_how_many_axes_a_slice_cuts():
+    file = onnx_file("(float[3, 5] x, int64[K] start, int64[K] end) => (y) { y = Slice (x, start, end) }")
+    bounds = np.int64([[1], [3]]), np.int64([[0, -4], [2, 9]])
+    agreeing_on_the_cpu(file, *([noise(3, 5), *each] for each in bounds))
+
+
+@pytest.mark.parametrize("options", ["sorted = 1", "sorted = 0", "axis = 0", "axis = -1, sorted = 0"])
+def test_unique_takes_open_extents(options):
+    file = onnx_file(f"(float[N, M, K] x) => (y, a, b, c) {{ y, a, b, c = Unique <{options}> (x) }}")
+    agreeing_on_the_cpu(file, *([np.round(noise(*shape))] for shape in [(12, 2, 1), (1, 2, 11), (1, 1, 1)]))
+
+
+def test_determinants_of_a_batch():
+    file = onnx_file("(float[N, K, K] x) => (y) { d = Det (x) y = Transpose (d) }")
+    agreeing_on_the_cpu(file, [noise(2, 3, 3)], [np.ones((1, 4, 4), np.float32)])
+
+
 @pytest.mark.parametrize("scales", [(0.6, 0.6), (0.5, 2), (1.7, 0.3), (2, 2)])
 def test_the_first_resize_rounds_up_where_it_shrinks(scales):
     x, scales = noise(1, 2, 5, 7), np.float32([1, 1, *scales])

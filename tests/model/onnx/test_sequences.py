@@ -13,6 +13,8 @@ MAKERS = [
     "s = SplitToSequence <axis = -2> (x, parts)",
     "s = SplitToSequence <axis = 1> (x)",
     "s = SplitToSequence <axis = 1, keepdims = 0> (x)",
+    "s = SplitToSequence <axis = 1, keepdims = 0> (x, one)",
+    "s = SplitToSequence <axis = 1, keepdims = 0> (x, parts)",
 ]
 READERS = [
     "y = SequenceAt (s, last)",

@@ -24,6 +24,18 @@ def test_same_padding_with_strides(scheme, axes, groups):
     check(file, *images(*(plane[:axes] for plane in [(7, 6, 3), (4, 5, 2), (1, 7, 1)])))
 
 
+@pytest.mark.parametrize("padding", ['auto_pad = "SAME_UPPER"', 'auto_pad = "VALID"'])
+@pytest.mark.parametrize(("axes", "groups", "outputs"), [(1, 1, "M"), (2, 1, "M"), (2, 4, 4), (2, 4, "M")])
+def test_a_filter_may_have_open_extents(padding, axes, groups, outputs):
+    filter_ = f"float[{outputs}, {4 // groups}, {', '.join('RS'[:axes])}] w"
+    file = onnx_file(
+        f"({open_image(axes)}, {filter_}) => (y) {{ y = Conv <{padding}, group = {groups}> (x, w) }}"
+    )
+    sizes = [(4, (3, 2)), (4 if outputs == 4 else 8, (1, 4))]
+    feeds = [[noise(2, 4, *(7, 6)[:axes]), noise(count, 4 // groups, *taps[:axes])] for count, taps in sizes]
+    agreeing_on_the_cpu(file, *feeds)
+
+
 @pytest.mark.parametrize("scheme", ["NOTSET", "SAME_UPPER", "SAME_LOWER"])
 @pytest.mark.parametrize(("axes", "groups"), [(1, 1), (2, 1), (2, 2), (3, 1)])
 def test_a_transposed_convolution_reaches_its_output_shape(scheme, axes, groups):

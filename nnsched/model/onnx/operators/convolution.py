@@ -44,7 +44,7 @@ _MAX_PLANES = 1024
 
 
 def convolved(op: Operator, x: Value, filter_: Value, bias: Value | None) -> Value:
-    _, _, *taps = op.extents(filter_, "filter")
+    taps = _taps(op, filter_)
     windows, groups = windows_of(op, taps), op["group"]
     require(groups > 0, f"group must be positive, not {groups}")
     support(len(taps) <= 3, "convolutions over more than three axes")
@@ -59,6 +59,13 @@ def convolved(op: Operator, x: Value, filter_: Value, bias: Value | None) -> Val
     )
 
 
+def _taps(op: Operator, filter_: Value) -> list[int]:
+    """A layer reads its filter's size in the run, so it may be open unless planes or padding depend on it."""
+    if filter_.rank > 4 or padding_scheme(op) == "SAME_LOWER" or filter_.type.is_static:
+        return op.extents(filter_, "filter")[2:]
+    return op["kernel_shape"] or [1] * (filter_.rank - 2)
+
+
 def _planar(
     x: Value,
     filter_: Value,
@@ -67,13 +74,13 @@ def _planar(
     groups: int,
     padding: Padding | None = None,
 ) -> Value:
-    outputs, depth = filter_.type.extents[:2]
+    outputs, depth = filter_.dims[:2]
     attrs = {
         "dilation_h": [Window(), *windows][-2].dilation,
         "dilation_w": windows[-1].dilation,
         "padding": padding,
     }
-    if groups > 1 and depth == 1:
+    if groups > 1 and depth == 1 and isinstance(outputs, int):
         kind, weights = "DEPTHWISE_CONV_2D", layer_weights(_with_rows(filter_), (1, 2, 3, 0), 3)
         attrs["depth_multiplier"] = outputs // groups
     else:
@@ -83,7 +90,8 @@ def _planar(
         )
         attrs["groups"] = groups if groups > 1 else None
     image = channels_last(x, len(windows))
-    result = image.apply(kind, weights, bias or np.zeros(outputs), to=None, **window_attrs(windows), **attrs)
+    zeros = np.zeros(outputs) if isinstance(outputs, int) else None
+    result = image.apply(kind, weights, bias or zeros, to=None, **window_attrs(windows), **attrs)
     return channels_first(result, len(windows))
 
 

@@ -9,6 +9,7 @@ from nnsched.graph.types import Kind, TensorType
 from nnsched.model.onnx.blockwise import rows_of_matrix
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.operators.generation import filled, positions
+from nnsched.model.optimize.extents import product
 from nnsched.model.optimize.movement import (
     RESHAPES,
     cast,
@@ -17,6 +18,7 @@ from nnsched.model.optimize.movement import (
     joined,
     moved_axis,
     picked,
+    reshaped,
     reshaped_by,
     shape,
     sliced,
@@ -110,6 +112,15 @@ def _top_k(op: Operator) -> list[Value]:
     return [moved_axis(each, -1, op["axis"]) for each in (reversed_order(values), indices)]
 
 
+def _unique(op: Operator) -> list[Value]:
+    x, axis = (reshaped_by(op.input(), (-1,)), 0) if op["axis"] is None else (op.input(), op["axis"])
+    rows = moved_axis(x, axis, 0)
+    rows = reshaped(rows, (rows.dims[0], product(rows.dims[1:])))
+    lists = [TensorType(Kind.INT64, (None,))] * 3
+    firsts, *others = op.builder.apply_many("UNIQUE_ROWS", [rows], lists, ascending=bool(op["sorted"]))
+    return [x.apply("GATHER", firsts, axis=axis), firsts, *others]
+
+
 def _non_max_suppression(op: Operator) -> Value:
     boxes = op.input()
     if op["center_point_box"]:
@@ -149,6 +160,7 @@ CONVERTERS: dict[str, Converter] = {
     "ScatterND": lambda op: _scattered(op, "UPDATE_ND"),
     "Compress": _compress,
     "NonZero": lambda op: transposed(op.input().apply("WHERE", to=Kind.INT64), (1, 0)),
+    "Unique": _unique,
     "TopK": _top_k,
     "NonMaxSuppression": _non_max_suppression,
 }

@@ -5,7 +5,7 @@ import numpy as np
 from nnsched.core.errors import require
 from nnsched.graph.types import Kind
 from nnsched.model.onnx.operator import Converter, Operator
-from nnsched.model.onnx.operators.generation import positions
+from nnsched.model.onnx.operators.generation import filled, positions
 from nnsched.model.optimize import extents
 from nnsched.model.optimize.movement import (
     cast,
@@ -93,10 +93,10 @@ def _clamped_starts(x: Value, starts: Value, steps: Value, axes: Value) -> Value
 
 def _slice(op: Operator) -> Value:
     x, starts, ends = op.input(), op.needed("starts"), op.needed("ends")
-    (count,) = op.extents(starts, "list of starts")
-    require(count <= x.rank, f"it has {count} starts for rank {x.rank}")
-    steps = op.argument("steps") or op.builder.constant([1] * count)
-    axes = op.argument("axes") or op.builder.constant(range(count))
+    (count,) = starts.dims
+    require(not isinstance(count, int) or count <= x.rank, f"it has {count} starts for rank {x.rank}")
+    steps = op.argument("steps") or filled(shape(starts), op.builder.constant(1))
+    axes = op.argument("axes") or positions(extent(starts, 0))
     starts = _clamped_starts(x, starts, steps, axes)
     if all(each.array is not None for each in (starts, ends, steps, axes)):
         named, *bounds = (op.known(each, "bounds") for each in (axes, starts, ends, steps))

@@ -132,5 +132,6 @@ def _contracted(first: _Term, second: _Term, needed: set[str]) -> _Term:
 CONVERTERS: dict[str, Converter] = {
     "MatMul": lambda op: product(*op.inputs),
     "Gemm": _gemm,
+    "Det": lambda op: op.input().apply("DETERMINANT"),
     "Einsum": _einsum,
 }

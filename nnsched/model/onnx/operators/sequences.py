@@ -108,9 +108,11 @@ def _spliced(op: Operator, position: Value | None, count: int, new: Sequence[Val
 
 
 def _split(op: Operator) -> TensorSequence:
+    """The specification ignores `keepdims` beside a `split`, but PyTorch's unbind needs it with one of 1."""
     x, given = op.input(), op.optional(1)
-    axis, keeps_axis = normalized_axis(op["axis"], x.rank), bool(given or op["keepdims"])
     lengths = cast(given, Kind.INT64) if given else op.builder.constant(1)
+    axis = normalized_axis(op["axis"], x.rank)
+    keeps_axis = op["keepdims"] or (lengths.rank, lengths.number) != (0, 1)
     if lengths.rank == 0:
         require(lengths.number is None or lengths.number > 0, f"split must be positive, not {lengths.number}")
         rest = extent(x, axis) - positions((extent(x, axis) + lengths - 1) / lengths) * lengths
