@@ -1,14 +1,22 @@
 PYTHON ?= python3
 EXTRA ?= test
+SEEDS ?= 0:1000
+FORMATS ?= onnx tflite
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test differential exports lint
 
 demo: .venv/has-core
 	$(BIN)/nnsched demo
 
 test: .venv/has-$(EXTRA)
 	$(BIN)/pytest -n auto
+
+differential: .venv/has-$(EXTRA)
+	$(BIN)/python -m tests.differential --seeds $(SEEDS) --formats $(FORMATS)
+
+exports: .venv/has-full-test
+	$(BIN)/python -m tests.exports
 
 lint: .venv/has-full-test .venv/has-lint
 	$(BIN)/ruff check

@@ -9,14 +9,14 @@ from torch.nn import functional
 
 
 class Network(nn.Module):
-    """A function of the input and of some layers."""
+    """A function of the inputs and of some layers."""
 
     def __init__(self, function, *layers):
         super().__init__()
         self.function, self.layers = function, nn.ModuleList(layers)
 
-    def forward(self, x):
-        return self.function(x, *self.layers)
+    def forward(self, *inputs):
+        return self.function(*inputs, *self.layers)
 
 
 def encoder():

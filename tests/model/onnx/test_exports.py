@@ -3,6 +3,7 @@
 import onnx
 import pytest
 
+import nnsched
 from tests.data import needs
 from tests.onnx_files import agreeing, kinds_in, noise
 
@@ -46,6 +47,27 @@ def test_an_export_agrees_and_its_layers_are_recognised(name, opset, expected):
     file, feeds = export(name, opset)
     kinds = kinds_in(agreeing(file, *feeds))
     assert {kind: kinds[kind] for kind in expected} == expected
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "normalize torchscript float16",
+        "squeezed torchscript float32",
+        "scripted_loop torchscript float32",
+        "packed_lstm torchscript float32",
+        "padded_attention dynamo float32",
+        "embedding_bag dynamo float32",
+        "filter_from_input dynamo float32",
+    ],
+)
+def test_a_sample_of_the_corpus(case):
+    """`make exports` runs it all."""
+    needs("torch", *["onnxscript"] * ("dynamo" in case))
+    from tests.exports import check
+
+    with nnsched.Runtime() as runtime:
+        check(runtime, *case.split())
 
 
 class Calibration:
