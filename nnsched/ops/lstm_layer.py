@@ -53,6 +53,8 @@ class Lstm:
     cell_clip: float
     """0 turns a clip off."""
     projection_clip: float
+    rounds_state: bool
+    """Whether the last output is dynamically quantised, as a whole, before the recurrent weights see it."""
 
     @property
     def gates(self) -> tuple[Gate, ...]:
@@ -107,6 +109,8 @@ def describe(operands: Operands, along: Pass) -> Lstm:
         require(output_size == units, f"{units} units need a projection to give {output_size} outputs")
     clips = [operands.call.attrs.get(name, 0.0) for name in CLIPS]
     require(all(clip >= 0 for clip in clips), f"the clips must not be negative, but are {clips}")
+    rounds_state = bool(operands.call.attrs.get("round_state"))
+    require(not rounds_state or operands.call.input().kind.is_float, "only a state of floats can be rounded")
     return Lstm(
         along,
         units,
@@ -120,5 +124,7 @@ def describe(operands: Operands, along: Pass) -> Lstm:
         operands.shaped("output_state", along.batch, output_size),
         operands.shaped("cell_state", along.batch, units),
         cell_activation(operands.call),
-        *clips,
+        clips[0],
+        clips[1],
+        rounds_state,
     )

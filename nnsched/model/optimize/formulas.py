@@ -162,6 +162,17 @@ def rms_normalization(node: Node) -> Value | None:
     return None
 
 
+def centred_rms(node: Node) -> Value | None:
+    """A layer normalisation whose second half was found before its first could be seen."""
+    difference = node.source.made_by("SUB") if node.kind == "RMS_NORMALIZATION" else None
+    if not difference or _trailing_mean(difference.operands[1]) != (
+        difference.source,
+        node.operands[1].type.rank,
+    ):
+        return None
+    return difference.source.apply("LAYER_NORMALIZATION", node.operands[1], epsilon=node["epsilon"])
+
+
 def _base(value: Value, exponent: float) -> Value | None:
     """What this is a power of, for an exponent of plus or minus a half."""
     if node := value.made_by("SQRT" if exponent > 0 else "RSQRT"):

@@ -46,7 +46,7 @@ _RECOGNITION = (
     *_FORMULAS,
 )
 _SINKING = (layout.past_source, layout.past_reshape, layout.into_product)
-_UNCOVERED = (*_NORMALIZATIONS, attention, folding.ahead_of_reshape)
+_UNCOVERED = (*_NORMALIZATIONS, formulas.centred_rms, attention, folding.ahead_of_reshape)
 """Some patterns show only once transpositions have sunk, as a normalisation over channels does."""
 _FOLDING = (folding.affine, layout.as_reshape)
 

@@ -41,9 +41,9 @@ def _cast(call: Call, values: Array) -> Array:
     return values.astype(target.dtype)
 
 
-def _round_to_8_bits(call: Call, values: Array) -> Array:
+def rounded_to_8_bits(values: Array, by_row: bool = False) -> Array:
     """Dynamic quantisation: to the nearest of 256 even levels that span zero and the tensor, or each row."""
-    axis = -1 if call["by_row"] and values.ndim else None
+    axis = -1 if by_row and values.ndim else None
     low, high = values.min(axis, keepdims=True, initial=0), values.max(axis, keepdims=True, initial=0)
     step = (high - low) / 255
     step = np.where(step == 0, np.float32(1), step)
@@ -95,7 +95,7 @@ SIGNATURES = (
         attrs={"by_row": Attr(Param.BOOL, False)},
         types=[Types((F32,), (F32,), None)],
         shapes=same_shape,
-        reference=_round_to_8_bits,
+        reference=lambda call, values: rounded_to_8_bits(values, call["by_row"]),
     ),
     Signature(
         name="CAST",

@@ -6,6 +6,7 @@ import numpy as np
 
 from nnsched.core.levels import L1, L3
 from nnsched.graph.types import Array, Extents
+from nnsched.ops.families.conversion import rounded_to_8_bits
 from nnsched.ops.lstm_integer import SCALES, check_integer, integer_kinds, run_integer
 from nnsched.ops.lstm_layer import (
     CLIPS,
@@ -46,6 +47,7 @@ def _run(layer: Lstm, arrays: Mapping[int, Array]) -> tuple[Array, State]:
 
     def step(x: Array, aux: Array | None, state: State) -> State:
         previous, cell = state
+        previous = rounded_to_8_bits(previous) if layer.rounds_state else previous
 
         def gate_sum(gate: Gate, cell: Array) -> Array:
             total = x @ arrays[gate.weights].T + previous @ arrays[gate.recurrent].T
@@ -145,7 +147,12 @@ SIGNATURES = (
         name="UNIDIRECTIONAL_SEQUENCE_LSTM",
         inputs=INPUTS,
         ranks={"input": 3, **weight_ranks()},
-        attrs={**_OPTIONS, "time_major": Attr(Param.BOOL, False), **SCALES},
+        attrs={
+            **_OPTIONS,
+            "time_major": Attr(Param.BOOL, False),
+            "round_state": Attr(Param.BOOL, False),
+            **SCALES,
+        },
         outputs=(1, 3),
         types=[*_FLOATS, *(Types(integer_kinds(weights), (QI8, QI8, QS16), None) for weights in (QI8, QS8))],
         forms=[Form(_form(f"input {WEIGHTS} {STATES}", "time_major", NORMS), L3)],

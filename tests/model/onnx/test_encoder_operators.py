@@ -83,14 +83,13 @@ def test_a_dynamically_quantised_input_makes_a_layer_of_8_bit_weights():
 
 @pytest.mark.parametrize("columns", [(), (24,)])
 def test_a_quantised_lstm(columns):
-    """The first step is exact. Later ones differ by ONNX Runtime's rounding of the state."""
     matrices = [Stored(integers(0, 120, 2, rows, 24, dtype=np.uint8)) for rows in (5, 6)]
     zero = Stored(np.full((2, *columns), 60, np.uint8))
     scale = Stored(0.01 + noise(2, *columns) / 200)
     rest = [*matrices, weights(2, 48), None, None, None, None, scale, zero, scale, zero]
-    for steps, tolerance in (1, 2e-5), (7, 4e-3):
+    for steps in 1, 7:
         operands = [noise(steps, 3, 5), *rest]
-        agrees("DynamicQuantizeLSTM", operands, "y h c", tolerance, direction="bidirectional", hidden_size=6)
+        agrees("DynamicQuantizeLSTM", operands, "y h c", direction="bidirectional", hidden_size=6)
 
 
 def test_embeddings():
@@ -191,3 +190,17 @@ def test_a_fused_product(names):
 def test_what_is_not_taken_is_named(kind, operands, attrs, message):
     with pytest.raises(nnsched.BadDataError, match=message):
         nnsched.load(one_node(kind, operands, **attrs)[0])
+
+
+def test_a_dynamically_quantised_convolution_with_a_bias_in_integers_is_computed_in_floats():
+    text = """(float[N, 3, L] x) => (float[N, 4, M] y) {
+        q, s, z = DynamicQuantizeLinear (x) step = Mul (s, scale) sums = ConvInteger (q, w, z)
+        steps = Div (bias, step) whole = Cast <to = 6> (steps) total = Add (sums, whole)
+        real = Cast <to = 1> (total) y = Mul (real, step)
+    }"""
+    file = onnx_file(
+        text, w=integers(0, 120, 4, 3, 2, dtype=np.uint8), scale=np.float32(0.01), bias=noise(4, 1)
+    )
+    graph = agreeing_on_the_cpu(file, [noise(2, 3, 7)])
+    (layer,) = (each for each in graph.operations if each.kind == "CONV_2D")
+    assert graph.tensors[layer.outputs[0]].type.kind.is_float

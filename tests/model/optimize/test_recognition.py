@@ -54,6 +54,10 @@ SOFTMAX = """m = ReduceMax <axes = [2]> (x) c = Sub (x, m) e = Exp (c) axes = Co
         (SQUARES.format(2) + "r = Sqrt (e) y = Mul (x, r)", None),
         (SQUARES.format(2) + "r = Sqrt (e) y = Div (s, r)", None),
         (SQUARES.format(1) + "r = Sqrt (e) y = Div (x, r)", None),
+        (
+            "m = ReduceMean <axes = [2]> (x) c = Sub (x, m) y = SimplifiedLayerNormalization (c, scale)",
+            "LAYER_NORMALIZATION",
+        ),
         (SUMMED.format("four"), "RMS_NORMALIZATION"),
         (SUMMED.format("three"), None),
         (SOFTMAX.format(2), "SOFTMAX"),

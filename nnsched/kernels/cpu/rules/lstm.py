@@ -12,6 +12,8 @@ from nnsched.kernels.cpu.layers import tiles
 from nnsched.kernels.cpu.layers.matrix import Matrix, Rows
 from nnsched.kernels.cpu.native.dots import FLOATS
 from nnsched.kernels.cpu.native.lstm import Cell, lstm_cell
+from nnsched.kernels.cpu.native.numbers import Storage
+from nnsched.kernels.cpu.native.rounding import Floats, Round, round_rows
 from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.strided import View, copy_bytes, copying, filling
 from nnsched.kernels.lowering.sites import Site
@@ -57,6 +59,15 @@ def _matrices(assembler: Assembler, site: Site, layer: Lstm) -> tuple[Matrix, Ma
     return inputs, recurrent, matrix("projection", site.constant(layer.projection), bias)
 
 
+def _rounded(assembler: Assembler, source: Rows, to: Rows, batch: int, width: int) -> Rows:
+    """Brings the rows together, since their levels span them all."""
+    target, origin = (View(each.address, (each.stride, 4), Storage("float32")) for each in (to, source))
+    copying((batch, width), target, origin).emit(assembler)
+    whole = Floats(to.address, batch * width)
+    assembler.command([[round_rows(Round(to.address, 0, whole, whole, 1), "float32")]], 2 * batch * width)
+    return to
+
+
 def _emit(places: Places, site: Site) -> None:
     layer, assembler = lstm_of(site.call), places.assembler
     along, batch, units = layer.along, layer.along.batch, layer.units
@@ -95,6 +106,7 @@ def _emit(places: Places, site: Site) -> None:
             )
         addend = at_step(from_inputs.address, in_group, 4 * units)
         output = at_step(places[sequence], step, width)
+        last = _rounded(assembler, last, rounded, batch, width) if rounded else last
         recurrent.emit_times_rows(assembler, batch, last, sums, addend=addend)
         hidden = unprojected if projection else output
         record = Cell(sums.address, peepholes, state, *hidden, batch, units, layer.cell_clip or math.inf)
@@ -105,6 +117,7 @@ def _emit(places: Places, site: Site) -> None:
             )
 
     width = layer.output_size
+    rounded = rows(batch, width) if layer.rounds_state else None
     advance(0, Rows(places[site.source(layer.output_state)], 4 * width))
     assembler.repeat(along.steps - 1, lambda at: advance(at + 1, at_step(places[sequence], at, width)))
     if final:

@@ -3,10 +3,10 @@
 from nnsched.core.errors import require
 from nnsched.graph.types import Kind
 from nnsched.model.onnx.microsoft.schema import FLOAT, FLOATS, INT, STRINGS, Definition
-from nnsched.model.onnx.microsoft.standard import forwarded, standard
 from nnsched.model.onnx.operator import Operator
 from nnsched.model.onnx.operators.hybrid import real_input
 from nnsched.model.onnx.operators.products import product
+from nnsched.model.onnx.operators.recurrent import quantized_lstm
 from nnsched.model.onnx.quantized import dequantized
 from nnsched.model.optimize.movement import cast, expanded, transposed
 from nnsched.model.optimize.values import Value
@@ -27,21 +27,13 @@ def _integer_product(op: Operator) -> Value:
 
 
 def _lstm(op: Operator) -> list[Value]:
-    """ONNX Runtime also rounds the state to 8 bits at each step, and here it keeps its precision."""
-
     def weights(position: int, scale_at: int) -> Value:
         steps, scale, zero = (cast(op.input(at), Kind.FLOAT32) for at in (position, scale_at, scale_at + 1))
         require(steps.rank == 3, f"its weights must be [directions, inputs, gates], not {steps.type}")
         scale, zero = (expanded(each, *range(each.rank, 3)) for each in (scale, zero))
         return (transposed(steps, (0, 2, 1)) - zero) * scale
 
-    inputs = (
-        op.input().apply("ROUND_TO_8_BITS"),
-        weights(1, 8),
-        weights(2, 10),
-        *map(op.optional, range(3, 8)),
-    )
-    return standard(op, "LSTM", inputs, 3, **forwarded(op, _LSTM))
+    return quantized_lstm(op, weights(1, 8), weights(2, 10))
 
 
 _LSTM = {

@@ -28,11 +28,16 @@ def real_input(op: Operator, *positions: int) -> Value:
 
 
 def dynamically_quantized(op: Operator) -> Value | None:
-    """For `Mul(Cast(MatMulInteger(q, weights, zero, ...)), Mul(scale, weight_scale))`, or ConvInteger."""
+    """For `Mul(Cast(MatMulInteger(q, weights, zero, ...)), Mul(scale, weight_scale))`, or ConvInteger.
+
+    A bias in integers may be added before the Cast.
+    """
     maker = partial(_maker, op)
     for sums, factor in (op.node.input, op.node.input[::-1]):
         cast, scales = maker(sums, "Cast"), maker(factor, "Mul")
-        layer = maker(cast.input[0], "MatMulInteger", "ConvInteger") if cast else None
+        addition = maker(cast.input[0], "Add") if cast else None
+        products, *biases = addition.input if addition else cast.input if cast else [""]
+        layer = maker(products, "MatMulInteger", "ConvInteger")
         source = maker(layer.input[0], "DynamicQuantizeLinear") if layer else None
         if not (scales and layer and source) or op.scope.read(sums).kind is not Kind.FLOAT32:
             continue
@@ -41,7 +46,10 @@ def dynamically_quantized(op: Operator) -> Value | None:
         if schema and layer.input[::2] == [integers, zero] and scale in scales.input:
             weight_scale = op.scope.read(scales.input[scales.input[0] == scale])
             x = op.scope.read(source.input[0]).apply("ROUND_TO_8_BITS")
-            return _layer(Operator(op.scope, layer, schema), x, weight_scale)
+            result = _layer(Operator(op.scope, layer, schema), x, weight_scale)
+            if not result or not biases:
+                return result
+            return result + op.scope.read(biases[0]).apply("CAST", to=Kind.FLOAT32) * op.scope.read(factor)
     return None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +37,11 @@ _RNN_ACTIVATIONS = {
 }
 
 
-_USUAL = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
+_USUAL = {
+    **{name: ["Sigmoid", "Tanh", "Tanh"] for name in ("LSTM", "DynamicQuantizeLSTM")},
+    "GRU": ["Sigmoid", "Tanh"],
+    "RNN": ["Tanh"],
+}
 _PARAMETERS = {
     "Affine": (1.0, 0.0),
     "Elu": (1.0,),
@@ -75,6 +80,9 @@ class _Pass:
         state = shape_of((self.x.dims[1], self.recurrent.dims[1]))
         sequence = shape_of((*self.x.dims[:2], self.recurrent.dims[1]))
         return [self.x.type.with_shape(shape) for shape in (sequence, *[state] * len(self.states))]
+
+
+_Cell = Callable[[Operator, _Pass], list[Value]]
 
 
 def _parts(stacked: Value, count: int) -> list[Value]:
@@ -116,9 +124,10 @@ def _general(op: Operator, layer: _Pass, cell: Cell) -> list[Value]:
     )
 
 
-def _lstm(op: Operator, layer: _Pass) -> list[Value]:
+def _lstm(op: Operator, layer: _Pass, round_state: bool = False) -> list[Value]:
     """ONNX orders the gates input, output, forget, cell; NNAPI input, forget, cell, output."""
     if _is_unusual(op, layer, "Sigmoid", "Tanh", "Tanh"):
+        support(not round_state, f"{op.schema.name} with a clip, coupled gates or unusual activations")
         return _general(op, layer, Cell.COUPLED_LSTM if op["input_forget"] else Cell.LSTM)
     x, weights = layer.x, layer.weights
     if layer.ended:
@@ -130,7 +139,7 @@ def _lstm(op: Operator, layer: _Pass) -> list[Value]:
     peepholes = [layer.peepholes and _parts(layer.peepholes, 3)[at] for at in (0, 2, 1)]
     operands = [x, *inputs, *recurrent, *peepholes, *biases, None, None, *layer.states]
     return op.builder.apply_many(
-        "UNIDIRECTIONAL_SEQUENCE_LSTM", operands, layer.output_types, time_major=True
+        "UNIDIRECTIONAL_SEQUENCE_LSTM", operands, layer.output_types, time_major=True, round_state=round_state
     )
 
 
@@ -159,8 +168,10 @@ def _rnn(op: Operator, layer: _Pass) -> list[Value]:
     return op.builder.apply_many("UNIDIRECTIONAL_SEQUENCE_RNN", operands, layer.output_types, **options)
 
 
-def _pass(op: Operator, x: Value, way: int, ways: int, states: int, ended: Value | None) -> _Pass:
-    weights, recurrent = (picked(as_floats(op.input(at)), 0, way) for at in (1, 2))
+def _pass(
+    op: Operator, x: Value, matrices: list[Value], way: int, ways: int, states: int, ended: Value | None
+) -> _Pass:
+    weights, recurrent = (picked(each, 0, way) for each in matrices)
     (rows, _), (_, units) = op.extents(weights, "W"), op.extents(recurrent, "R")
     require(op["hidden_size"] in (None, units), f"hidden_size must be {units}, as the weights have it")
     stated, peepholes, initial = op.optional(3), op.optional(7), []
@@ -173,35 +184,47 @@ def _pass(op: Operator, x: Value, way: int, ways: int, states: int, ended: Value
     return _Pass(x, weights, recurrent, biases, peepholes and picked(peepholes, 0, way), initial, ended, own)
 
 
-def _recurrent(cell: Callable[[Operator, _Pass], list[Value]], states: int) -> Converter:
+def _recurrent(cell: _Cell, states: int) -> Converter:
     def convert(op: Operator) -> list[Value]:
         op.widen()
-        direction = op.choice("direction", "forward", "reverse", "bidirectional")
-        backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
-        x, lengths = transposed(op.input(), (1, 0, 2) if op["layout"] else (0, 1, 2)), _lengths(op)
-        ended = lengths and expanded(expanded(positions(extent(x, 0)), 1).test("GREATER_EQUAL", lengths), 2)
-        x = ended.select(0, x) if ended else x  # Padding may hold NaN, which a shut gate would not stop.
-
-        def turned(sequence: Value, backward: bool) -> Value:
-            if backward and lengths:
-                return sequence.apply("REVERSE_SEQUENCE", lengths, seq_dim=0, batch_dim=1)
-            return sliced(sequence, {0: slice(None, None, -1)}) if backward else sequence
-
-        results = []
-        for way, backward in enumerate(backwards):
-            sequence, *last = cell(op, _pass(op, turned(x, backward), way, len(backwards), states, ended))
-            if ended and lengths:
-                sequence = ended.select(0, sequence)
-                places = joined([expanded(each, 1) for each in (lengths, positions(extent(x, 1)))], 1)
-                last[0] = padded(sequence, {0: (1, 0)}).apply("GATHER_ND", places)
-                last[1:] = [expanded(lengths, 1).test("EQUAL", 0).select(0, each) for each in last[1:]]
-            results.append([expanded(turned(sequence, backward), 1), *(expanded(each, 0) for each in last)])
-        sequence, *last = (joined(both, both[0].rank - 3) for both in zip(*results, strict=True))
-        if op["layout"]:
-            return [transposed(sequence, (2, 0, 1, 3)), *(transposed(each, (1, 0, 2)) for each in last)]
-        return [sequence, *last]
+        return _layer(op, cell, states, op.input(), [as_floats(op.input(at)) for at in (1, 2)])
 
     return convert
+
+
+def quantized_lstm(op: Operator, weights: Value, recurrent: Value) -> list[Value]:
+    """It has LSTM's other inputs, and rounds its input and its state to 8 bits."""
+    x = op.input().apply("ROUND_TO_8_BITS")
+    return _layer(op, partial(_lstm, round_state=True), 2, x, [weights, recurrent])
+
+
+def _layer(op: Operator, cell: _Cell, states: int, x: Value, matrices: list[Value]) -> list[Value]:
+    direction = op.choice("direction", "forward", "reverse", "bidirectional")
+    backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    x, lengths = transposed(x, (1, 0, 2) if op["layout"] else (0, 1, 2)), _lengths(op)
+    ended = lengths and expanded(expanded(positions(extent(x, 0)), 1).test("GREATER_EQUAL", lengths), 2)
+    x = ended.select(0, x) if ended else x  # Padding may hold NaN, which a shut gate would not stop.
+
+    def turned(sequence: Value, backward: bool) -> Value:
+        if backward and lengths:
+            return sequence.apply("REVERSE_SEQUENCE", lengths, seq_dim=0, batch_dim=1)
+        return sliced(sequence, {0: slice(None, None, -1)}) if backward else sequence
+
+    results = []
+    for way, backward in enumerate(backwards):
+        sequence, *last = cell(
+            op, _pass(op, turned(x, backward), matrices, way, len(backwards), states, ended)
+        )
+        if ended and lengths:
+            sequence = ended.select(0, sequence)
+            places = joined([expanded(each, 1) for each in (lengths, positions(extent(x, 1)))], 1)
+            last[0] = padded(sequence, {0: (1, 0)}).apply("GATHER_ND", places)
+            last[1:] = [expanded(lengths, 1).test("EQUAL", 0).select(0, each) for each in last[1:]]
+        results.append([expanded(turned(sequence, backward), 1), *(expanded(each, 0) for each in last)])
+    sequence, *last = (joined(both, both[0].rank - 3) for both in zip(*results, strict=True))
+    if op["layout"]:
+        return [transposed(sequence, (2, 0, 1, 3)), *(transposed(each, (1, 0, 2)) for each in last)]
+    return [sequence, *last]
 
 
 def _lengths(op: Operator) -> Value | None:
