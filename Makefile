@@ -4,7 +4,7 @@ SEEDS ?= 0:1000
 FORMATS ?= onnx tflite
 BIN := .venv/bin
 
-.PHONY: demo test differential exports lint
+.PHONY: demo test differential exports open-shapes voice lint
 
 demo: .venv/has-core
 	$(BIN)/nnsched demo
@@ -17,6 +17,18 @@ differential: .venv/has-$(EXTRA)
 
 exports: .venv/has-full-test
 	$(BIN)/python -m tests.exports
+
+open-shapes: .venv/has-$(EXTRA)
+	NNSCHED_SEEDS=100 $(BIN)/pytest -n auto tests/kernels/test_open_shapes.py
+
+# transformers needs an older tokenizers than the other tests do.
+voice: .venv/voice/ready
+	.venv/voice/bin/pytest tests/examples/voice_checks.py
+
+.venv/voice/ready: pyproject.toml
+	$(PYTHON) -m venv .venv/voice
+	.venv/voice/bin/pip install --quiet --editable ".[voice]" torch==2.13.0 pytest pytest-asyncio
+	touch $@
 
 lint: .venv/has-full-test .venv/has-lint
 	$(BIN)/ruff check

@@ -21,6 +21,8 @@ from voice_models import Chat, Recognizer, Voice, silero
 import nnsched
 
 RATE, STEP, CONTEXT = 16000, 512, 64
+PATIENCE = STEP / RATE
+"""A frame must be judged before the next one arrives."""
 PAUSE_FRAMES, LEAD_FRAMES, LONGEST_FRAMES = 16, 6, 900
 """Half a second of quiet ends a question, and so does the limit of what Whisper can take."""
 
@@ -65,7 +67,7 @@ async def listen(
             await asyncio.sleep((due := output.start + (frame + 1) * STEP / RATE) - time.monotonic())
             feed = {"input": samples[None, frame * STEP :][:, : CONTEXT + STEP], "sr": RATE}
             try:
-                (chance,) = await stream.run(feed, priority=nnsched.Priority.HIGH, deadline=due + STEP / RATE)
+                (chance,) = await stream.run(feed, priority=nnsched.Priority.HIGH, deadline=due + PATIENCE)
             except nnsched.DeadlineError:
                 output.note("(a frame was late)")
             else:
