@@ -24,6 +24,7 @@ from nnsched.kernels.cpu.pool.state import compile_scheduler
 from nnsched.kernels.cpu.pool.workers import Workers
 from nnsched.kernels.cpu.program import Program
 from nnsched.kernels.cpu.runner import Hooks
+from nnsched.memory import pages
 from nnsched.memory.packing import strategy_for
 
 _TINY_BYTES = 64 << 10
@@ -113,7 +114,7 @@ class CpuStep(BlockingStep):
         ):
             for slot in request.outputs:
                 if slot.array is None:
-                    slot.array = np.empty(*commands.forms[len(arguments)])
+                    slot.array = pages.aligned_empty(*commands.forms[len(arguments)])
                 arguments.append(slot.array)
             return _launch(workers, commands, arguments, request, wait_for)
         return self.device.queues[request.priority].submit(self.execute, request, wait_for)
@@ -131,7 +132,7 @@ class CpuStep(BlockingStep):
         arguments = [*given, *[None] * len(request.outputs)]
         for at in set(range(len(given), len(slots))).difference(store.outputs):
             if slots[at].array is None:
-                slots[at].array = np.empty(*commands.forms[at])
+                slots[at].array = pages.aligned_empty(*commands.forms[at])
             arguments[at] = slots[at].array
         carry.after, kept = state.successor(commands)
         return _launch(workers, commands, arguments, request, kept=kept)

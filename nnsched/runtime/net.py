@@ -188,7 +188,7 @@ class Net:
             elif burst is not None:
                 arguments = burst._arguments(run, inputs)
             else:
-                arguments = self._ports.check(inputs, run.config.out, run.wanted)
+                arguments = self._ports.check(inputs, run.config.out, run.wanted, is_awaited=not started)
             self._launcher.launch(run, arguments, started)
         except Exception as failure:
             if run.was_enqueued or is_interruption(failure):
@@ -239,7 +239,7 @@ class Burst:
         state = self._claim(run)
         run.carry, kept = state.carry(run.wanted), state.kept.inputs if state.kept else ()
         arguments = self._net._ports.check(
-            inputs, run.config.out, run.wanted, state.variables, state.inputs, kept
+            inputs, run.config.out, run.wanted, state.variables, state.inputs, kept, is_awaited=True
         )
         run.inputs = arguments.inputs
         return arguments

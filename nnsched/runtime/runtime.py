@@ -236,7 +236,7 @@ class Runtime:
             launcher := Launcher(model, executor, self._lifetime.services, explicit=explicit)
         )
         if max_batch > 1:
-            launcher.batcher = (batcher := Batcher(launcher, max_batch)).offer
+            launcher.merge_runs((batcher := Batcher(launcher, max_batch)).offer)
             try:
                 batcher.warm_up(rows, job)
             except Exception as failure:

@@ -146,7 +146,7 @@ def test_the_arena_of_one_huge_input_is_given_back():
     assert run(huge)() is None
     kept = run(huge)  # Twice is a habit.
     assert run(huge)() is kept() is not None
-    for _ in range(8):
+    for _ in range(32):
         run(small)
     assert kept() is None
 

@@ -40,7 +40,8 @@ class Kept(NamedTuple):
 _FEW_FRAMES, _MANY_FRAMES = 4, 32
 """How many are kept for later runs. A chain needs one for each of its runs."""
 IDLE_FRAME_BYTES = 32 << 20
-_RUNS_REMEMBERED = 8
+_RUNS_REMEMBERED = 32
+_MOST_SPARE_BYTES = 1 << 30
 INLINE_CYCLES = 700_000
 """Some 0.2 to 0.4 ms. Handing less work to a thread would cost the event loop nearly as much as doing it."""
 _LONGEST_TIMEOUT = 2**32
@@ -101,9 +102,11 @@ class CommandBuffer:
 class Frame:
     """All the memory of one run, apart from its inputs and outputs."""
 
-    def __init__(self, commands: CommandBuffer, memory: Array) -> None:
+    def __init__(self, commands: CommandBuffer, memory: Array, touched_bytes: int = 0) -> None:
         code = commands.code
         self.memory, self.source = memory, commands.registers
+        self.touched_bytes = max(touched_bytes, commands.frame_bytes)
+        """How much of the memory has ever been used. The rest costs nothing."""
         self._loop_timeout = memory[:8].view(np.int64)
         self._registers = registers = commands.registers.copy()
         registers[LOOP_TIMEOUT >> BUFFER_SHIFT] = start = pages.address_of(memory)
@@ -163,12 +166,12 @@ class FramePool:
         if frame.source is commands.registers:
             return frame
         if frame.memory.nbytes >= size:
-            return Frame(commands, frame.memory)
-        # Sizes that have grown tend to grow again, and pages cost nothing until they are touched.
-        return Frame(commands, pages.allocate(size + size // 2))
+            return Frame(commands, frame.memory, frame.touched_bytes)
+        # Sizes that have grown tend to grow again, and a page is dear only when it is first touched.
+        return Frame(commands, pages.allocate(size + min(3 * size, _MOST_SPARE_BYTES)))
 
     def give_back(self, frame: Frame) -> None:
-        count, size = len(self._idle), frame.memory.nbytes
+        count, size = len(self._idle), frame.touched_bytes
         if (count < _MANY_FRAMES and (count + 1) * size <= IDLE_FRAME_BYTES) or (
             count < _FEW_FRAMES and size <= 2 * max(self.expected_bytes, sorted(self._needs)[-2])
         ):

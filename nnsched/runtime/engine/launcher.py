@@ -56,9 +56,15 @@ class Launcher:
         main = self.plan.main
         self._preferences = [main.boundaries[index].preference for index in main.graph.inputs]
         self._only_step, self._sources = executor.only_step, sources_of(main)
+        if self._only_step and (device := self._only_step.step.device).stops_promptly:
+            self.ports.step_takes_any_shape = not (device.needs_fixed_shapes or device.keeps_tensors)
         self._stopped_by: Error | None = None
         self.freed = Fence()
         self.admission.drained.add_callback(self._free_in_background)
+
+    def merge_runs(self, batcher: Callable[[Frame], None]) -> None:
+        """A run with bad shapes must be refused before it can join others."""
+        self.batcher, self.ports.step_takes_any_shape = batcher, False
 
     def launch(self, run: Run, arguments: Arguments, started: bool) -> None:
         """Admits the run, and then computes it inline or submits it.

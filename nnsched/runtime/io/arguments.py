@@ -54,7 +54,9 @@ class Ports:
         self.branched = {at for at, index in enumerate(graph.outputs) if index in arms}
         """The outputs that an IF gives."""
         self.open_layout = lay_out_unknown(plan.main)
-        """For a run with inputs whose shapes only its step knows, since that keeps them."""
+        """For a run whose shapes are left to its step."""
+        self.step_takes_any_shape = False
+        """Whether the net is one step that can be left to check the shapes, which it would do anyway."""
         self._lay_out = lay_out
         self._usual_layout: Layout | None = None
 
@@ -66,8 +68,13 @@ class Ports:
         state: Sequence[Array] | None = None,
         defaults: Mapping[int, object] = _NOTHING,
         kept: Collection[int] = (),
+        *,
+        is_awaited: bool = False,
     ) -> Arguments:
-        """A burst gives its `state`, and `defaults` for the inputs that it carries or that are `kept`."""
+        """A burst gives its `state`, and `defaults` for the inputs that it carries or that are `kept`.
+
+        A run that `is_awaited` needs no shapes in advance, for its errors or for pending outputs.
+        """
         if usual := not kept and self.checker.are_usual(values):
             inputs, are_plain = values, True
         else:
@@ -77,7 +84,7 @@ class Ports:
         if self.initial_state:
             inputs = [*inputs, *(state or self.initial_state)]
         layout: Layout | None
-        if kept:
+        if kept or (self.step_takes_any_shape and is_awaited and are_plain and not (usual or destinations)):
             layout = self.open_layout
         elif usual and not state:
             layout = self._usual_layout = self._usual_layout or self._lay_out(shapes_given(inputs))
