@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from nnsched import ModelBuilder
+from nnsched.graph.sizes import Algebra
 from nnsched.kernels.cpu import assembler
 from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.lowering import lower
@@ -28,7 +29,8 @@ def _share_even_small_work(monkeypatch):
 def test_a_range_is_exact(dtype, start, delta, count):
     b = ModelBuilder()
     graph = b.build(b.range(start=start, limit=start + count * delta, delta=delta, dtype=dtype)).graph
-    table = lower(graph, Context(3, strategy_for(multi_axis=True)))  # A program would fold it.
+    context = Context(3, strategy_for(multi_axis=True))
+    table = lower(graph, context, Algebra(), (), lambda: None).bind({})  # A program would fold it.
     np.testing.assert_array_equal(run_guarded(table, [])[0], run_graph(graph, [])[0], strict=True)
 
 

@@ -172,7 +172,7 @@ def test_a_long_series_of_tasks(pointwise, monkeypatch):
     net = Layers()
     x = net.input(7, 9, 10, 12)
     y = net.b.add(net.conv(net.conv(x, 40), 12), x) if pointwise else net.bottleneck(x, 40, 12)
-    assert len(check(net.b.build(y), threads=2).tasks) > 7
+    assert len(check(net.b.build(y), threads=2).code.tasks) > 7
 
 
 @pytest.mark.parametrize("dtype", TYPES)
