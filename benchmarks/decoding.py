@@ -49,7 +49,7 @@ def empty_past(inputs: Mapping[str, nnsched.TensorInfo]) -> dict[str, Array]:
     return {info.name: np.empty((1, info.shape[1], 0, info.shape[3]), info.dtype) for info in pasts}
 
 
-def ours(net: nnsched.Net) -> Contender:
+def ours(net: nnsched.Net, priority: nnsched.Priority = nnsched.Priority.MEDIUM) -> Contender:
     inputs = {each.name: each for each in net.inputs}
     carry = {name.replace("past_key_values", "present"): name for name in empty_past(inputs)}
 
@@ -58,7 +58,8 @@ def ours(net: nnsched.Net) -> Contender:
 
         async def step(tokens: Sequence[int]) -> Array:
             nonlocal seen
-            (logits,) = await burst.run(feed_for(tokens, seen, inputs) | ({} if seen else empty_past(inputs)))
+            feed = feed_for(tokens, seen, inputs) | ({} if seen else empty_past(inputs))
+            (logits,) = await burst.run(feed, priority=priority)
             seen += len(tokens)
             return logits[0, -1]
 
