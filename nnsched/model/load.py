@@ -57,10 +57,21 @@ def _model(file: BinaryIO, path: Path | None, signature: str | None) -> Model:
     with Spill(size) as spill:
         if head[4:8] == IDENTIFIER:
             data = spill.read(file, 0, size).data if spill.takes(size) else file.read()
-            model = model_from_tflite(data, name, signature)
+            model = _with_constants_spilled(model_from_tflite(data, name, signature), spill)
         else:
             model = _onnx_importer(signature)(file, name, path, spill)
     return replace(model, loop_timeout=math.inf)
+
+
+def _with_constants_spilled(model: Model, spill: Spill) -> Model:
+    """Most are views of the file already. The others were widened or folded."""
+    if not spill.takes(spill.model_bytes):
+        return model
+    tensors = (
+        each if each.value is None else replace(each, value=spill.keep(each.value))
+        for each in model.graph.tensors
+    )
+    return replace(model, graph=replace(model.graph, tensors=tuple(tensors)))
 
 
 def _onnx_importer(signature: str | None) -> Callable[[BinaryIO, str, Path | None, Spill], Model]:

@@ -8,6 +8,7 @@ import pytest
 from nnsched import BadDataError, ModelBuilder
 from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.program import Program
+from nnsched.kernels.cuda.lowering import objections
 from nnsched.kernels.simd import target
 from nnsched.memory.packing import strategy_for
 from tests.kernels.guarded import assert_agreement, check, guarded_hooks, random_values, run_guarded, table_of
@@ -35,7 +36,7 @@ def product(count, rows, depth, rounds=True, dtype="float32", **form):
 
 @pytest.mark.parametrize("rounds", [False, True])
 def test_edges_of_tiles(rounds):
-    for count in 1, 2, 3, 4, 5, 6, 7, 8, 9, 13:
+    for count in 1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17:
         for rows in 1, LANES, 2 * LANES - 1, 3 * LANES, 6 * LANES + 1:
             check(product(count, rows, 64 + count % 3 - 1, rounds))
 
@@ -118,3 +119,7 @@ def test_one_lowering_and_one_packing_serve_a_prompt_and_a_token(threads):
 def test_an_index_out_of_range(index):
     with pytest.raises(BadDataError, match="out of range"):
         run_guarded(table_of(decoder(2)), [np.int32([[0, index]])])
+
+
+def test_the_gpu_declines_with_a_reason():
+    assert objections(product(1, LANES, 64).graph) == ["there is no GPU kernel for BLOCKWISE_FULLY_CONNECTED"]

@@ -15,7 +15,8 @@ import pytest
 import nnsched
 from nnsched.core import spill
 from nnsched.devices import CpuDevice, ReferenceDevice
-from tests.onnx_files import assert_close, noise, parsed, session_of
+from tests.onnx_files import assert_close, assert_gives, noise, parsed, session_of
+from tests.tflite_files import constant, operator, run_litert, subgraph, tensor, write
 
 TEXT = """(int64[T] tokens, bool turn) => (y) {
     x = Gather (table, tokens)
@@ -105,3 +106,15 @@ def test_a_truncated_file_is_refused():
     for length in 70_000, len(data) // 2, len(data) - 1:
         with pytest.raises(nnsched.BadDataError, match="truncated"):
             nnsched.load(data[:length])
+
+
+def test_a_tflite_files_weights_and_what_is_folded_from_them():
+    x, wide, middle, y = tensor([1, 200]), tensor([200, 200]), tensor([1, 200]), tensor([1, 300])
+    operators = [
+        operator("DEQUANTIZE", [constant(noise(200, 200), np.float16)], [wide]),
+        operator("FULLY_CONNECTED", [x, wide, None], [middle], "FullyConnectedOptions"),
+        operator("FULLY_CONNECTED", [middle, constant(noise(300, 200)), None], [y], "FullyConnectedOptions"),
+    ]
+    data, inputs = write(subgraph([x], [y], operators)), [noise(1, 200)]
+    graph = assert_gives(data, (inputs, run_litert(data, inputs)))
+    assert [spill.is_spilled(each.value) for each in graph.tensors if each.value is not None] == [True, True]

@@ -39,6 +39,7 @@ from nnsched.kernels.cpu.template import Template
 from nnsched.kernels.lowering import layer
 from nnsched.kernels.lowering.aliasing import joined_axis
 from nnsched.kernels.lowering.decompositions import DECOMPOSITIONS, decomposed
+from nnsched.kernels.lowering.decompositions.widening import or_widened
 from nnsched.kernels.lowering.epilogues import Item, with_epilogues
 from nnsched.kernels.lowering.sites import Site, is_workable, site_of
 from nnsched.kernels.simd.records import BUFFER_SHIFT, Address
@@ -64,7 +65,7 @@ def prepared(graph: Graph) -> Graph:
         map(_holds_sizes, graph.tensors)
     ):
         graph = recognized(graph)  # With open shapes, that is done before tracing.
-    return fused(decomposed(graph).pruned())[0].pruned()
+    return fused(decomposed(graph, _DECOMPOSITIONS).pruned())[0].pruned()
 
 
 def _holds_sizes(tensor: Tensor) -> bool:
@@ -76,11 +77,16 @@ def is_native(site: Site) -> bool:
     call, rule = site.call, RULES.get(site.operation.kind)
     if rule and rule.takes_empty and is_concrete(call) and rule.accepts(site):
         return True
-    if not (is_workable(call) and (layer.is_layer(site) or (rule is not None and rule.accepts(site)))):
+    if not (is_workable(call) and _has_kernel(site)):
         return False
     # This leaves guards. In a run, either there is nothing to write or no tensor is empty.
     idle = 1 - _has_output(site)
     return all(less(0, type_.size + idle) for type_ in filter(None, (*call.inputs, *call.outputs)))
+
+
+def _has_kernel(site: Site) -> bool:
+    rule = RULES.get(site.operation.kind)
+    return layer.is_layer(site) or (rule is not None and rule.accepts(site))
 
 
 def _has_output(site: Site) -> int:
@@ -202,3 +208,4 @@ RULES: dict[str, Rule] = {
     "IF": Rule(_emit_if, takes_empty=True),
     "WHILE": Rule(_emit_while, takes_empty=True),
 }
+_DECOMPOSITIONS = {kind: or_widened(DECOMPOSITIONS.get(kind), _has_kernel) for kind in native_kinds()}

@@ -3,7 +3,8 @@
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import wraps
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from nnsched.memory import pages
 from nnsched.memory.preference import round_up
 
 _LARGE_BYTES = 4 << 20
+_Result = TypeVar("_Result")
 
 
 class Deferred(NamedTuple):
@@ -36,6 +38,20 @@ class Constant:
 def memory_of(array: Array | None) -> Hashable:
     """The same for equal views of one memory, as tied weights are."""
     return None if array is None else (pages.address_of(array), array.shape, array.strides, array.dtype)
+
+
+def once_for_each_array(function: Callable[[Array], _Result]) -> Callable[[Array], _Result]:
+    """Remembers the result for a constant as long as that lives."""
+    known: dict[int, _Result] = {}
+
+    @wraps(function)
+    def remembering(array: Array) -> _Result:
+        if id(array) not in known:
+            known.setdefault(id(array), function(array))
+            weakref.finalize(array, known.pop, id(array), None)
+        return known[id(array)]
+
+    return remembering
 
 
 def _is_read_in_place(array: Array) -> bool:

@@ -27,8 +27,13 @@ class _Product:
         return _Product(self.factor * other.factor, self.powers + other.powers)
 
     def equals(self, factor: float, other: "_Product") -> bool:
-        """Within the rounding of constants that were written with five digits."""
-        return self.powers == other.powers and math.isclose(self.factor, factor * other.factor, rel_tol=2e-5)
+        same_powers = self.powers == other.powers
+        return same_powers and _is_close(self.factor, factor * other.factor, next(iter(other.powers)))
+
+
+def _is_close(number: float, exact: float, beside: Value) -> bool:
+    """Within the rounding of a constant that was written with five digits, or stored in float16."""
+    return math.isclose(number, exact, rel_tol=2**-11 if beside.kind is Kind.FLOAT16 else 2e-5)
 
 
 def scalar(value: Value, beside: Value) -> float | None:
@@ -95,8 +100,8 @@ def _gates(gate: Value) -> list[tuple[Value, float, str, dict[str, Any]]]:
         return []
     argument, slope = inner
     if node.kind == "ERF":
-        return [(argument, 0.5, "GELU", {})] if math.isclose(slope, math.sqrt(0.5), rel_tol=2e-5) else []
-    sum_ = argument.made_by("ADD") if math.isclose(slope, _TANH_SLOPE, rel_tol=2e-5) else None
+        return [(argument, 0.5, "GELU", {})] if _is_close(slope, math.sqrt(0.5), gate) else []
+    sum_ = argument.made_by("ADD") if _is_close(slope, _TANH_SLOPE, gate) else None
     return [
         (x, 0.5, "GELU", {"approximate": True})
         for x, cubic in ((sum_.operands, sum_.operands[::-1]) if sum_ else ())

@@ -7,7 +7,7 @@ from typing import Any
 
 from nnsched.core.errors import require
 from nnsched.graph.types import Kind, Rounding, TensorType
-from nnsched.model.tflite import control, recurrent, spectra
+from nnsched.model.tflite import blockwise, control, recurrent, spectra
 from nnsched.model.tflite.node import Node
 from nnsched.ops.families.hashing import Projection
 from nnsched.ops.registry import signature_of
@@ -80,6 +80,8 @@ def _depthwise_conv(node: Node) -> None:
 def _fully_connected(node: Node) -> None:
     if node.option("weights_format"):
         node.lack("FULLY_CONNECTED with shuffled weights")
+    if blockwise.as_product_of_dequantized(node):
+        return
     source, depth = node.type(node.input(0)), node.stored(1).shape[-1:]
     is_hybrid = source.kind is Kind.FLOAT32 and node.type(node.input(1)).kind.is_quantized
     if is_hybrid and node.stored(0).shape[-1:] == depth and depth:

@@ -11,6 +11,7 @@ from nnsched.model.batching import with_free_batch
 from nnsched.model.delegate import delegated
 from nnsched.model.model import Model
 from nnsched.model.optimize.passes import simplified
+from nnsched.model.tflite import blockwise
 from nnsched.model.tflite.builtins import BUILTINS
 from nnsched.model.tflite.custom import CUSTOM
 from nnsched.model.tflite.node import Node
@@ -72,7 +73,10 @@ def _needs(subgraph: Subgraph, operator: Operator) -> Iterator[str]:
         yield f"the custom operation {name}" if operator.is_custom else name
     else:
         yield from (f"{name} with {option}" for option in operator.unknown_options)
-    for position in (*operator.inputs, *operator.outputs):
+    positions = [*operator.inputs, *operator.outputs]
+    if (weights := blockwise.blockwise_position(subgraph, operator)) is not None:
+        positions.remove(weights)
+    for position in positions:
         if position is not None and (feature := unsupported_feature(subgraph.tensors[position])):
             yield feature
         elif (
@@ -89,7 +93,10 @@ def _refuse_if_lacking(conversion: Conversion) -> None:
 
 def _convert_operator(scope: Scope, operator: Operator) -> None:
     if not any(_needs(scope.subgraph, operator)):
-        (CUSTOM if operator.is_custom else BUILTINS)[operator.origin.name](Node(scope, operator))
+        if (weights := blockwise.blockwise_position(scope.subgraph, operator)) is not None:
+            blockwise.convert(Node(scope, operator), weights)
+        else:
+            (CUSTOM if operator.is_custom else BUILTINS)[operator.origin.name](Node(scope, operator))
         return
     for position in operator.outputs:  # Later operators may need something else again.
         if not unsupported_feature(scope.subgraph.tensors[position]):

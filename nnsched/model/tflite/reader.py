@@ -15,6 +15,20 @@ _CUSTOM = 32
 _INDEX_CODES = {1: "i", 2: "H", 3: "B"}
 
 
+_BLOCKWISE = 2
+"""In the union of a quantisation's details."""
+
+
+@dataclass(frozen=True, slots=True)
+class Blocks:
+    """The scales and zero points are other tensors. Unlike other positions, theirs are not checked yet."""
+
+    scales: int
+    zero_points: int
+    shape: tuple[int, ...]
+    """Along the last axes."""
+
+
 @dataclass(frozen=True, slots=True)
 class Quantization:
     scales: tuple[float, ...] = ()
@@ -22,6 +36,7 @@ class Quantization:
     """Of several, the first that is not 0."""
     axis: int = 0
     is_affine: bool = True
+    blocks: Blocks | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,8 +182,11 @@ def _quantization(table: Table | None) -> Quantization:
     if table is None:
         return Quantization()
     scales, zero_points, axis = table.numbers(2, "f"), table.numbers(3, "q"), table.scalar(6, "i")
-    is_affine = not table.scalar(4, "B")
-    return Quantization(scales, next(filter(None, zero_points), 0), axis, is_affine)
+    form, blocks = table.scalar(4, "B"), None
+    if form == _BLOCKWISE and (details := table.table(5)):
+        shape = details.numbers(3) or (details.scalar(2, "i"),)
+        blocks = Blocks(details.scalar(0, "i"), details.scalar(1, "i"), shape)
+    return Quantization(scales, next(filter(None, zero_points), 0), axis, not form, blocks)
 
 
 def _sparsity(table: Table | None) -> Sparsity | None:

@@ -37,8 +37,10 @@ def unsupported_feature(tensor: FileTensor) -> str | None:
     quantization = tensor.quantization
     if tensor.is_external:
         return "weights in a separate file"
+    if quantization.blocks:
+        return "blockwise quantisation, other than along the rows of a dense layer's weights or of a table"
     if not quantization.is_affine:
-        return "blockwise or custom quantisation"
+        return "custom or multi-axis quantisation"
     if tensor.type == "INT4" and not tensor.data:
         return "INT4 tensors other than constants"
     if tensor.type in _QUANTIZED and len(quantization.scales) > 1:

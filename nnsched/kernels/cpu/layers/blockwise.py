@@ -31,8 +31,6 @@ from nnsched.memory import pages
 from nnsched.memory.preference import round_up
 from nnsched.ops.families.blockwise import LEAST_PEAK, packed, unpacked
 
-_FEW_ROWS = 2
-"""Up to here, rows go one at a time."""
 _PREFETCH_BYTES = 4096
 _STAGING_CYCLES = 20
 """For each chunk."""
@@ -118,10 +116,9 @@ def _staged_type(weights: BlockwiseWeights) -> str:
 
 
 def _tile(dtype: str) -> tuple[int, int]:
-    """Rows and vectors. Unpacking takes registers too."""
-    if target.current().registers == 16:
-        return 4, 2
-    return (8, 2) if dtype == "float32" else (6, 3)
+    """Rows and vectors. Widening a code to a float takes four steps, which many rows must share."""
+    registers = target.current().registers
+    return (registers // 2, 1) if dtype == "float32" else (6, 3) if registers == 32 else (4, 2)
 
 
 class BlockwiseEngine(Engine):
@@ -134,11 +131,13 @@ class BlockwiseEngine(Engine):
         self.weight_bytes = self._packing.nbytes
         self._turns = self._weights.blocks.count * self._packing.chunks
         self.row_step, self._columns = _tile(self._dtype)
+        self._few_rows = max(self.row_step // 3, 2)
+        """Up to here, rows go one at a time."""
         self.cuts = [*range(0, layer.outputs, self._columns * target.current().lanes), layer.outputs]
 
     def cycles(self, rows: int, channels: int) -> float:
         products = self._packing.codes.chunk * size_of(self._dtype) / 4
-        height = 1 if rows <= _FEW_ROWS else self.row_step
+        height = 1 if rows <= self._few_rows else self.row_step
         turn = (products + 2) * (0.55 * height + 0.4)
         vectors = divide_up(channels, target.current().lanes)
         return rows * self._turns * _STAGING_CYCLES + divide_up(rows, height) * vectors * (
@@ -155,7 +154,7 @@ class BlockwiseEngine(Engine):
         return super().likeness, self._packing.codes, self._dtype
 
     def calls(self, assembler: Assembler, band: Band) -> list[Step]:
-        few = less(band.rows, _FEW_ROWS + 1)
+        few = less(band.rows, self._few_rows + 1)
         single, tiled = (
             partial(self._products, assembler, band, *tile) for tile in ((1, 1), _tile(self._dtype))
         )

@@ -3,26 +3,17 @@
 Most language models were trained in bfloat16 or float16, whatever type their files have.
 """
 
-import weakref
-
 import numpy as np
 
 from nnsched.core import spill
 from nnsched.graph.types import Array
+from nnsched.kernels.lowering.constants import once_for_each_array
 from nnsched.kernels.simd import target
 
-_known: dict[int, str] = {}
 
-
+@once_for_each_array
 def narrowest(values: Array) -> str:
     """The type that holds all of a constant's values in the fewest bytes, and that kernels can read."""
-    if id(values) not in _known:
-        _known[id(values)] = _narrowest(values)
-        weakref.finalize(values, _known.pop, id(values), None)
-    return _known[id(values)]
-
-
-def _narrowest(values: Array) -> str:
     candidates = ["bfloat16", "float16"][values.dtype == np.float16 : 1 + target.current().has_float16]
     fitting = (
         dtype

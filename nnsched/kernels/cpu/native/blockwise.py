@@ -18,7 +18,7 @@ from nnsched.kernels.simd.access import ELEMENTS, load, load_scalar, prefetch, s
 from nnsched.kernels.simd.functions import ROUNDER
 from nnsched.kernels.simd.kernel import Kernel
 from nnsched.kernels.simd.records import Address
-from nnsched.kernels.simd.staging import staged
+from nnsched.kernels.simd.staging import builder, staged
 from nnsched.kernels.simd.value import (
     F32,
     I8,
@@ -201,8 +201,13 @@ def _accumulate(dtype: str, sums: Value | None, source: Value, field: Value) -> 
     name = {16: "avx512.pmaddubs.w.512", 8: "avx2.pmadd.ub.sw", 4: "ssse3.pmadd.ub.sw.128"}[lanes]
     operands = field.bits_as(I8, 4 * lanes), source.bits_as(I8, 4 * lanes)
     halves = call(f"llvm.x86.{name}", ir.VectorType(I16, 2 * lanes), *operands)
-    # LLVM would regroup plain sums, and then run out of registers.
-    return halves if sums is None else call(f"llvm.sadd.sat.v{2 * lanes}i16", halves.ir.type, sums, halves)
+    return halves if sums is None else _opaque(sums + halves)
+
+
+def _opaque(vector: Value) -> Value:
+    """Keeps LLVM from regrouping a chain of integer sums, after which it would run out of registers."""
+    signature = ir.FunctionType(vector.ir.type, [vector.ir.type])
+    return Value(builder().asm(signature, "", "=v,0", [vector.ir], side_effect=True))
 
 
 def _by_block(panel: Value, block: Value, dtype: str) -> Value:

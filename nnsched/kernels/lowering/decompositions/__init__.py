@@ -1,5 +1,6 @@
 """Restates operations that have no kernel of their own in terms of those that do."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from nnsched.graph.graph import Graph
@@ -15,9 +16,9 @@ DECOMPOSITIONS: dict[str, Decomposition] = {
 }
 
 
-def decomposed(graph: Graph) -> Graph:
+def decomposed(graph: Graph, decompositions: Mapping[str, Decomposition] = DECOMPOSITIONS) -> Graph:
     """Some of its operations may no longer be needed."""
-    decomposer = Decomposer(graph, DECOMPOSITIONS)
+    decomposer = Decomposer(graph, decompositions)
     for operation in with_dilations(graph):
         decomposer.keep(operation)
     return replace(graph, tensors=tuple(decomposer.tensors), operations=tuple(decomposer.operations))
