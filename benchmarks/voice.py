@@ -19,13 +19,12 @@ from benchmarks import decoding
 from benchmarks.timing import PAUSE_SECONDS, ratio
 from examples.voice_models import (
     LANGUAGE_MODEL,
-    WHISPER,
     Recognizer,
     Voice,
     cache_of,
-    download,
     exported,
     silero,
+    whisper_files,
 )
 from nnsched.devices import CpuDevice
 from nnsched.graph.types import Array
@@ -48,8 +47,7 @@ def peer_of(ours: Recognizer, threads: int) -> Callable[[Array], list[int]]:
     """`Recognizer.tokens` on ONNX Runtime, whose caches stay in its own tensors."""
     options, value = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    files = (download(WHISPER, f"onnx/{name}.onnx") for name in ("encoder_model", "decoder_model_merged"))
-    encoder, decoder = (onnxruntime.InferenceSession(each, options) for each in files)
+    encoder, decoder = (onnxruntime.InferenceSession(each, options) for each in whisper_files())
     carry, empty = cache_of(ours.decoder)
 
     def tokens(features: Array) -> list[int]:

@@ -6,7 +6,7 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,23 @@ def silero() -> Path:
     return Path(
         str(importlib.metadata.distribution("silero-vad").locate_file("silero_vad/data/silero_vad.onnx"))
     )
+
+
+def whisper_files() -> Iterator[bytes]:
+    """The encoder and the decoder, less their outputs of attention weights, which are dear to write."""
+    import onnx
+
+    for name in ("encoder_model", "decoder_model_merged"):
+        model = onnx.load(download(WHISPER, f"onnx/{name}.onnx"))
+        branches = [node for node in model.graph.node if node.op_type == "If"]
+        lists = [model.graph.output]
+        lists += [
+            each for node in branches for each in (node.output, *(arm.g.output for arm in node.attribute))
+        ]
+        for at, output in reversed(list(enumerate(model.graph.output))):
+            for each in lists if "attentions" in output.name else ():
+                del each[at]
+        yield model.SerializeToString()
 
 
 def exported(repository: str) -> Path:
@@ -69,7 +86,7 @@ class Recognizer:
     async def open(cls, runtime: nnsched.Runtime) -> "Recognizer":
         from transformers import WhisperProcessor
 
-        files = [download(WHISPER, f"onnx/{name}.onnx") for name in ("encoder_model", "decoder_model_merged")]
+        files = list(whisper_files())
         encoder = await runtime.compile(files[0], shapes=[(1, 80, 3000)])
         return cls(
             encoder, await runtime.compile(files[1]), WhisperProcessor.from_pretrained("openai/whisper-tiny")
