@@ -70,7 +70,14 @@ def _append_rows(decomposer: Decomposer, site: Site) -> bool:
     later = decomposer.add("ADD", later, decomposer.integer(held, Kind.INT32))
     is_kept = decomposer.add("LESS", places, starts, to=_BOOL)
     sources = decomposer.add("SELECT", is_kept, places, later, to=TensorType(Kind.INT32, None))
-    decomposer.add("GATHER", rows, sources, to=site.result, axis=2, batch_dims=1)
+    batch, heads, _, depth = site.call.shape()
+    planes = np.arange(batch * heads, dtype=np.int32).reshape(batch, heads, 1) * (held + added + 1)
+    sources = decomposer.add(
+        "ADD", decomposer.add("EXPAND_DIMS", sources, axis=1), decomposer.constant(planes)
+    )
+    decomposer.add(
+        "GATHER", decomposer.add("RESHAPE", rows, shape=(-1, depth)), sources, to=site.result, axis=0
+    )
     return True
 
 
