@@ -66,8 +66,10 @@ def fingerprint(graph: Graph, *, values: bool = True) -> str:
     for tensor in graph.tensors:
         digest.update(repr((tensor.type, tensor.value is None)).encode())
         if values and tensor.value is not None:
-            digest.update(np.ascontiguousarray(tensor.value).data)
-            spill.release(tensor.value)
+            if not tensor.value.flags.c_contiguous:  # The pieces come in the order of memory.
+                digest.update(repr(tensor.value.strides).encode())
+            for piece in spill.pieces(tensor.value):
+                digest.update(np.ascontiguousarray(piece).data)
     for operation in graph.operations:
         attrs = {
             name: fingerprint(value, values=values) if isinstance(value, Graph) else value

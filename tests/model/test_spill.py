@@ -14,7 +14,8 @@ import pytest
 
 import nnsched
 from nnsched.core import spill
-from nnsched.devices import CpuDevice, ReferenceDevice
+from nnsched.devices import CpuDevice, ProcessDevice, ReferenceDevice
+from nnsched.devices.cache import fingerprint
 from tests.onnx_files import assert_close, assert_gives, noise, parsed, session_of
 from tests.tflite_files import constant, operator, run_litert, subgraph, tensor, write
 
@@ -67,7 +68,7 @@ def test_files_may_be_overwritten_and_deleted(path):
     assert_close(result_of(model, CpuDevice(1)), expected)
     for file in path.parent.iterdir():
         file.unlink()
-    for device in CpuDevice(2), ReferenceDevice():
+    for device in CpuDevice(2), ReferenceDevice(), ProcessDevice(ReferenceDevice):
         assert_close(result_of(model, device), expected)
 
 
@@ -118,3 +119,11 @@ def test_a_tflite_files_weights_and_what_is_folded_from_them():
     data, inputs = write(subgraph([x], [y], operators)), [noise(1, 200)]
     graph = assert_gives(data, (inputs, run_litert(data, inputs)))
     assert [spill.is_spilled(each.value) for each in graph.tensors if each.value is not None] == [True, True]
+
+
+def test_a_fingerprint_tells_weights_from_their_transpose():
+    def of(turns):
+        text = f"(float[1, 200] x) => (y) {{ y = Gemm <transB = {turns}> (x, w) }}"
+        return fingerprint(nnsched.load(parsed(text, w=noise(200, 200)).SerializeToString()).graph)
+
+    assert of(0) == of(0) != of(1)
