@@ -95,7 +95,8 @@ class Recognizer:
     async def transcribe(self, samples: np.ndarray) -> str:
         """Takes up to 30 seconds of English at 16 kHz."""
         features = await asyncio.to_thread(self.processor, samples, sampling_rate=16000, return_tensors="np")
-        return self.processor.decode(await self.tokens(features.input_features)).strip()
+        tokens = await self.tokens(features.input_features)
+        return self.processor.decode(tokens, clean_up_tokenization_spaces=False).strip()
 
     async def tokens(self, features: np.ndarray) -> list[int]:
         (heard,), (carry, empty), said = await self.encoder.run(features), cache_of(self.decoder), []

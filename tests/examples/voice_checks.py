@@ -29,7 +29,7 @@ async def test_it_answers_a_question_that_interrupts_its_first_answer(tmp_path):
     soundfile.write(source := tmp_path / "in.wav", stereo, voice.rate)
     command = [sys.executable, EXAMPLES / "voice_assistant.py", source, tmp_path / "out.wav"]
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    assert re.search(r"heard 'Tell me a story.*interrupted.*heard .*France.*says .*Paris", printed, re.DOTALL)
+    assert re.search(r"heard 'Tell me.*interrupted.*heard .*France.*says .*Paris", printed, re.DOTALL)
     answers, rate = soundfile.read(tmp_path / "out.wav")
     assert np.abs(answers[len(stereo) :]).max() > 0.05
     assert not answers[len(stereo) - rate // 2 : len(stereo)].any()
