@@ -5,7 +5,6 @@ from functools import lru_cache
 from types import CellType, FunctionType
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba import extending, types
 from numba.core import compiler, registry
@@ -71,22 +70,57 @@ def _intrinsic(function: Callable[..., Any]) -> Any:
     return extending.intrinsic(typer)
 
 
-def _for_numba(function: Any, converted: dict[Any, Any]) -> FunctionType:
-    """A copy of the function in which numba's own objects stand for the marked ones that it names."""
+class _Translation:
+    """One kernel's functions. numba stops short of machine code, which would suit only this processor."""
 
-    def convert(value: Any) -> Any:
-        if not isinstance(value, staged | subroutine):
-            return value
-        if value not in converted and isinstance(value, staged):
-            converted[value] = _intrinsic(value.function)
-        elif value not in converted:
-            converted[value] = numba.njit(inline="always")(_for_numba(value.function, converted))
-        return converted[value]
+    def __init__(self) -> None:
+        self.modules: list[str] = []
+        self._converted: dict[Any, Any] = {}
 
-    scope = function.__globals__
-    named = {name: convert(scope[name]) for name in function.__code__.co_names if name in scope}
-    cells = tuple(CellType(convert(cell.cell_contents)) for cell in function.__closure__ or ())
-    return FunctionType(function.__code__, {**scope, **named}, function.__name__, None, cells)
+    def compile(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        flags = compiler.Flags()
+        flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
+        flags.error_model = "numpy"
+        typing, context = registry.cpu_target.typing_context, registry.cpu_target.target_context
+        library = context.codegen().create_library(function.__name__)
+        library.add_ir_module = lambda module: self.modules.append(str(module))
+        library.add_linking_library = lambda other: self.modules.append(other.get_llvm_str())
+        return compiler.compile_extra(
+            typing, context, self._for_numba(function), arguments, None, flags, {}, library
+        )
+
+    def _for_numba(self, function: Any) -> FunctionType:
+        """A copy of the function in which numba's own objects stand for the marked ones that it names."""
+
+        def convert(value: Any) -> Any:
+            if not isinstance(value, staged | subroutine):
+                return value
+            if value not in self._converted:
+                self._converted[value] = (_intrinsic if isinstance(value, staged) else self._call)(
+                    value.function
+                )
+            return self._converted[value]
+
+        scope = function.__globals__
+        named = {name: convert(scope[name]) for name in function.__code__.co_names if name in scope}
+        cells = tuple(CellType(convert(cell.cell_contents)) for cell in function.__closure__ or ())
+        return FunctionType(function.__code__, {**scope, **named}, function.__name__, None, cells)
+
+    def _call(self, function: Callable[..., Any]) -> Any:
+        """LLVM inlines the function later. numba could, but its time grows with the square of the result."""
+        compiled = lru_cache(lambda arguments: self.compile(function, tuple(arguments)))
+
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+            types_, result = signature.args[0], compiled(signature.args[0])
+            callee = context.declare_function(builder.module, result.fndesc)
+            given = [builder.extract_value(values[0], at) for at in range(len(types_))]
+            return context.call_conv.call_function(builder, callee, signature.return_type, types_, given)[1]
+
+        def typer(_: Any, *given: Any) -> Any:
+            arguments = types.StarArgTuple.from_types([types.unliteral(each) for each in given])
+            return compiled(arguments).signature.return_type(arguments), emit
+
+        return extending.intrinsic(typer)
 
 
 def _record_type(record: Any) -> Any:
@@ -106,30 +140,8 @@ def _record_type(record: Any) -> Any:
 
 
 def translate(function: Callable[..., Any], record: type) -> tuple[list[str], str, bool]:
-    """The LLVM modules for `function(record)`, its name in there, and whether it returns a number.
-
-    numba stops short of machine code, which it could make only for this process and processor.
-    """
-    flags = compiler.Flags()
-    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
-    flags.error_model = "numpy"
-    cpu = registry.cpu_target
-    library = cpu.target_context.codegen().create_library(function.__name__)
-    modules: list[str] = []
-    library.add_ir_module = lambda module: modules.append(str(module))
-    library.add_linking_library = lambda other: modules.append(other.get_llvm_str())
-    result = compiler.compile_extra(
-        cpu.typing_context,
-        cpu.target_context,
-        _for_numba(function, {}),
-        (_record_type(record),),
-        None,
-        flags,
-        {},
-        library,
-    )
-    return (
-        list(dict.fromkeys(modules)),
-        result.fndesc.mangled_name,
-        result.signature.return_type != types.none,
-    )
+    """The LLVM modules for `function(record)`, its name in there, and whether it returns a number."""
+    translation = _Translation()
+    result = translation.compile(function, (_record_type(record),))
+    returns = result.signature.return_type != types.none
+    return list(dict.fromkeys(translation.modules)), result.fndesc.mangled_name, returns

@@ -38,6 +38,9 @@ def optimised(function: Callable[..., Any], record: type, symbol: str, target: T
     for each in (*module.functions, *module.global_variables):
         if each.name != symbol and not each.is_declaration:
             each.linkage = "internal"
+    for each in module.functions:
+        if each.name != symbol and not each.is_declaration and b"noinline" not in b" ".join(each.attributes):
+            each.add_function_attribute("alwaysinline")
     tuning = binding.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False  # Done by hand.
     passes = binding.create_pass_builder(machine, tuning)
