@@ -26,10 +26,10 @@ FEEDS = {
 
 @pytest.mark.parametrize("name", FEEDS)
 def test_a_new_shape_needs_no_new_kernel_and_no_packing(name):
-    model, address = model_of(name), Kernel.address
+    model, address = model_of(name), Kernel.function
 
     def kernels_used():
-        return mock.patch.object(Kernel, "address", autospec=True, side_effect=address)
+        return mock.patch.object(Kernel, "function", autospec=True, side_effect=address)
 
     with nnsched.Runtime([CpuDevice(threads=2)]) as runtime:
         with kernels_used() as at_first:

@@ -1,6 +1,7 @@
 """What a device lets the runtime do, and the options that the runtime prepares its steps with."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from enum import Flag, auto
 
 from nnsched.core.policy import ExecutionPreference
@@ -39,3 +40,5 @@ class PrepareOptions:
     """How to lay out the step's own tensors. Given only to a device with EXTERNALLY_MANAGED_MEMORY."""
     cache: CacheEntry | None = None
     """Where the device may keep what it makes of this graph. Given from feature level 29, if there is one."""
+    checkpoint: Callable[[], None] | None = field(default=None, compare=False, repr=False)
+    """Raises if the step is no longer wanted. A device may call it between pieces of slow work."""

@@ -1,12 +1,12 @@
 """The processor as a device: native kernels on a pool of threads that all models share."""
 
-import os
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
 
+from nnsched.core.cores import usable_cores
 from nnsched.core.errors import BadStateError, require
 from nnsched.core.fence import Fence
 from nnsched.core.numbers import plain_number
@@ -20,10 +20,11 @@ from nnsched.graph.types import Array
 from nnsched.kernels.cpu.commands import INLINE_CYCLES, CommandBuffer, Form, Kept
 from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.pool.job import Job
-from nnsched.kernels.cpu.pool.state import compile_scheduler
+from nnsched.kernels.cpu.pool.state import compile_scheduler, request_scheduler
 from nnsched.kernels.cpu.pool.workers import Workers
 from nnsched.kernels.cpu.program import Program
 from nnsched.kernels.cpu.runner import Hooks
+from nnsched.kernels.simd.kernel import compiling_in_parallel
 from nnsched.memory import pages
 from nnsched.memory.packing import strategy_for
 
@@ -41,12 +42,12 @@ class CpuDevice(BlockingDevice):
     needs_fixed_shapes = False
 
     def __init__(self, threads: int | None = None) -> None:
-        """By default there is a thread for each core that this process may use."""
+        """By default there is a thread for each physical core that this process may use, within its quota."""
         super().__init__("cpu")
         threads = plain_number(threads)
         valid = threads is None or (isinstance(threads, int) and 1 <= threads <= 1024)
         require(valid, f"threads must be a whole number from 1 to 1024, not {threads!r}")
-        self.threads = threads or len(os.sched_getaffinity(0))
+        self.threads = threads or usable_cores()
         self.queues = {priority: WorkQueue(self.name, max(2, self.threads)) for priority in Priority}
         """A run that Python leads keeps its thread to the end, so each priority has threads of its own."""
         self.queue = self.queues[Priority.MEDIUM]
@@ -58,8 +59,11 @@ class CpuDevice(BlockingDevice):
 
     def prepare(self, graph: Graph, options: PrepareOptions) -> PreparedStep:
         packing = options.packing or strategy_for(multi_axis=False)
-        step = CpuStep(self, Program(graph, Context(self.threads, packing)))
-        self.started_pool()
+        with compiling_in_parallel():
+            request_scheduler()
+            step = CpuStep(self, program := Program(graph, Context(self.threads, packing)))
+            step.interpreted = program.warm(options.checkpoint or (lambda: None))
+            self.started_pool()
         return step
 
     def started_pool(self) -> Workers:
@@ -97,7 +101,6 @@ class CpuStep(BlockingStep):
     def __init__(self, device: CpuDevice, program: Program) -> None:
         super().__init__(device)
         self.program = program
-        self.interpreted = program.warm()
 
     def submit(self, request: Request, wait_for: Sequence[Fence]) -> Fence:
         """A request that one command buffer serves goes straight to the pool. Python leads the others."""

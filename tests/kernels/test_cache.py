@@ -103,12 +103,45 @@ with nnsched.Runtime() as runtime:
 """
 
 
-def test_processes_fill_one_cache_together_and_the_next_needs_no_numba(folder):
-    def start():
-        return subprocess.Popen([sys.executable, "-c", SCRIPT], stdout=subprocess.PIPE, text=True)
+def start(script):
+    return subprocess.Popen([sys.executable, "-W", "error", "-c", script], stdout=subprocess.PIPE, text=True)
 
-    assert [each.communicate()[0] for each in [start(), start()]] == ["[-1.0, -2.0] True\n"] * 2
-    assert start().communicate()[0] == "[-1.0, -2.0] False\n"
+
+def test_processes_fill_one_cache_together_and_only_those_without_builders_import_numba(folder, tmp_path):
+    (broken := tmp_path / "python").symlink_to("/bin/false")
+    failing = f"import sys; sys.executable = {str(broken)!r}"
+    together = [
+        start(SCRIPT),
+        start(failing + SCRIPT.replace("b.neg(", "b.neg(b.abs(").replace("(2,))", "(2,)))")),
+    ]
+    assert [each.communicate()[0] for each in together] == ["[-1.0, -2.0] False\n", "[-1.0, -2.0] True\n"]
+    assert start(failing + SCRIPT).communicate()[0] == "[-1.0, -2.0] False\n"
+
+
+ABANDONED = """
+import asyncio, nnsched
+from nnsched.kernels.simd import builders, kernel
+
+builders._PROGRAM, pool = "import time; time.sleep(600)", builders.Builders()
+kernel.Builders = lambda: pool
+
+async def main():
+    b = nnsched.ModelBuilder()
+    async with nnsched.Runtime() as runtime, asyncio.timeout(60):
+        task = asyncio.create_task(runtime.compile(b.build(b.neg(b.input("x", (2,))))))
+        while not pool._processes:
+            await asyncio.sleep(0.01)
+        task.cancel()
+        while any(each.returncode is None for each in pool._processes):
+            await asyncio.sleep(0.01)
+        print(runtime.statistics().devices["cpu"].state)
+
+asyncio.run(main())
+"""
+
+
+def test_cancelling_a_compilation_ends_its_builders(folder):
+    assert start(ABANDONED).communicate(timeout=90)[0] == "well\n"
 
 
 @pytest.mark.parametrize("back_end", ["cpu", "cuda"])

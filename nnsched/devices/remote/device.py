@@ -118,7 +118,7 @@ class _Step(PreparedStep):
         self._device, self._replica_set, self._router = device, replica_set, router
         cache = options.cache
         self._number, facts = replica_set.prepare(
-            graph, replace(options, cache=cache and CarriedEntry(cache.load()))
+            graph, replace(options, cache=cache and CarriedEntry(cache.load()), checkpoint=None)
         )
         self.preference, self.interpreted = facts.preference, facts.interpreted
         if cache and facts.stored is not None:

@@ -143,6 +143,7 @@ class _Linker:
     def _write(self, task: Task, touched: set[int]) -> int:
         start, calls = len(self._calls), [(call, flatten(call.record)) for call in _calls_of(task)]
         for call, values in calls:
+            call.function.address(self._pause)
             touched.update([_buffer_of(values[at]) for at in layout_of(type(call.record)).addresses])
         if any(type(step) is not Call for step in task) or not all(is_fixed(*each) for _, each in calls):
             call = self._scripted(task)
@@ -151,9 +152,9 @@ class _Linker:
             if id(call) in self._listing.failures:
                 self._call_failures[len(self._calls)] = self._listing.failures[id(call)]
             words = layout_of(type(call.record)).words
-            self._calls += struct.pack("=qq", call.function, 8 * CALL_HEADER + words.size) + words.pack(
-                *values
-            )
+            self._calls += struct.pack(
+                "=qq", call.function.address(), 8 * CALL_HEADER + words.size
+            ) + words.pack(*values)
         return start
 
     def _scripted(self, task: Task) -> Call:

@@ -18,6 +18,7 @@ from nnsched.kernels.cpu.lowering import native_kinds
 from nnsched.kernels.cpu.runner import Hooks, Miss, Runner
 from nnsched.kernels.cpu.schedule import Schedule, scheduled
 from nnsched.kernels.cpu.template import Template
+from nnsched.kernels.simd.kernel import compiling_in_parallel
 from nnsched.model.optimize.passes import recognized
 from nnsched.ops.inference import fold_constants, with_shapes
 from nnsched.ops.patterns import Matcher, Pattern, Sample, ShapeHistory
@@ -92,16 +93,19 @@ class Program:
         self._opened: tuple[Sample | None, Graph] = None, self.graph
         self._subprograms: dict[Graph, Program] = {}
 
-    def warm(self) -> list[Origin]:
-        """Compiles for the stored and likely shapes. Gives the operations left to their definitions."""
+    def warm(self, checkpoint: Callable[[], None] = lambda: None) -> list[Origin]:
+        """Compiles for the stored and likely shapes. Gives the operations left to their definitions.
+
+        `checkpoint` may raise, to give up.
+        """
         stored = tuple(type_.shape for type_ in self.graph.types(self.graph.inputs))
         if not self._parameters:
             # The open variant goes first, since it decides how the weights are packed for all.
             if example := self._history.example():
                 with suppress(BadDataError):  # It is only a guess.
-                    self._warm_open(example)
+                    self._warm_open(example, checkpoint)
             if self._history.expects_stored_shape(has_other=bool(self._variants)):
-                variant = self._trace(lambda _: stored, (), {}, (), _never, is_pinned=True)
+                variant = self._trace(lambda _: stored, (), {}, (), checkpoint, is_pinned=True)
                 self._expect(variant, stored)
         schedules = [variant.schedule for variant in self._variants]
         interpreted = [operation for schedule in schedules for operation in schedule.interpreted]
@@ -109,12 +113,12 @@ class Program:
             interpreted += [each for each in self.graph.operations if each.kind not in native_kinds()]
         return list(dict.fromkeys(operation.origin for operation in interpreted))
 
-    def _warm_open(self, example: Sample) -> None:
+    def _warm_open(self, example: Sample, pause: Callable[[], None]) -> None:
         """A switch gets a variant for each of its two values, from the first sample that its arm takes."""
 
         def traced(sample: Sample, readings: Readings) -> Variant:
             return self._trace(
-                partial(self._history.pattern, sample), (), readings, (), _never, is_pinned=True
+                partial(self._history.pattern, sample), (), readings, (), pause, is_pinned=True
             )
 
         if SWITCH in traced(example, {}).readings:
@@ -226,7 +230,8 @@ class Program:
         while not self._context.lock.acquire(timeout=0.002):
             pause()
         try:
-            yield
+            with compiling_in_parallel():
+                yield
         finally:
             self._context.lock.release()
 
@@ -284,10 +289,6 @@ def _contents(inputs: Inputs, positions: Sequence[int]) -> tuple[object, ...]:
 def _bytes_of(schedule: Schedule, algebra: Algebra) -> int:
     objects = _BYTES_PER_TENSOR * len(schedule.graph.tensors) + _BYTES_PER_ATOM * len(algebra.atoms)
     return _BYTES_PER_BINDING + objects + sum(template.own_bytes for template in schedule.templates)
-
-
-def _never() -> None:
-    """Nothing interrupts the warm-up."""
 
 
 def _pausing(checkpoint: Callable[[], None]) -> Callable[[], None]:

@@ -182,7 +182,7 @@ class Script:
         ]
         record = layout_of(type(call.record)).words.pack(*map(constant_term, values))
         self.calls[8 * len(self.words)] = call
-        self.emit(CALL, self._local(len(values)), call.function, len(values), len(patches))
+        self.emit(CALL, self._local(len(values)), call.function.address(), len(values), len(patches))
         self._free -= len(record)
         self.words += [*memoryview(record).cast("q"), *(word for patch in patches for word in patch)]
 

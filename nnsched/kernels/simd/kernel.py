@@ -5,9 +5,12 @@ import hashlib
 import importlib.util
 import inspect
 import os
+import sys
 import threading
-from collections.abc import Callable, Hashable
-from functools import cache
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,16 +19,18 @@ from llvmlite import binding
 
 from nnsched.kernels.simd import cache as disk
 from nnsched.kernels.simd import compiler, target
+from nnsched.kernels.simd.builders import Builders, can_start
 
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 atexit.register(_lock.acquire)  # LLVM must not be torn down under a thread that is compiling.
+_builders: ContextVar[Builders | None] = ContextVar("builders", default=None)
 
 
 class Call(NamedTuple):
     """One use of a kernel."""
 
-    function: int
+    function: "Function"
     record: tuple[Any, ...]
 
 
@@ -37,31 +42,84 @@ class Kernel:
 
     def __init__(self, make: Callable[..., Callable[[Any], Any]]) -> None:
         self.make = make
-        self._addresses: dict[Hashable, int] = {}
+        self._functions: dict[Hashable, Function] = {}
 
     def __call__(self, record: tuple[Any, ...], *variant: Hashable) -> Call:
-        return Call(self.address(type(record), *variant), record)
+        return Call(self.function(type(record), *variant), record)
+
+    def function(self, record: type, *variant: Hashable) -> "Function":
+        """Within `compiling_in_parallel`, this starts to compile it if it is not in the cache."""
+        if (function := self._functions.get(key := (target.current(), variant))) is None:
+            function = self._functions.setdefault(key, Function(self, record, variant))
+        function.request()
+        return function
 
     def address(self, record: type, *variant: Hashable) -> int:
-        key = target.current(), variant
-        if key not in self._addresses:
-            with _lock:
-                if key not in self._addresses:
-                    self._addresses[key] = self._load(record, variant)
-        return self._addresses[key]
+        return self.function(record, *variant).address()
 
-    def _load(self, record: type, variant: tuple[Hashable, ...]) -> int:
+    def symbol(self, variant: tuple[Hashable, ...]) -> str:
         sources = _fingerprint(Path(inspect.getfile(self.make)).parent)
         digest = hashlib.sha256(repr((sources, target.current(), variant)).encode()).hexdigest()
-        symbol = f"{self.make.__name__}_{digest[:32]}"
-        code = disk.read(symbol)
-        if code is None:
-            code = compiler.object_code(self.make(*variant), record, symbol, target.current())
-            disk.write(symbol, code)
-        engine = _engine()
-        engine.add_object_file(binding.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        return int(engine.get_function_address(symbol))
+        return f"{self.make.__name__}_{digest[:32]}"
+
+
+class Function:
+    """One variant of a kernel. Lowering only names it, so that many can be compiled before any is needed."""
+
+    def __init__(self, kernel: Kernel, record: type, variant: tuple[Hashable, ...]) -> None:
+        self._make, self._record, self._variant = kernel.make, record, variant
+        self._symbol, self._address = kernel.symbol(variant), 0
+        self._code = disk.read(self._symbol)
+
+    def request(self) -> None:
+        if not (self._address or self._code) and (builders := _builders.get()):
+            names = self._make.__module__, self._make.__name__, self._symbol
+            builders.submit(self._symbol, partial(_built, *names, self._record, self._variant))
+
+    def address(self, pause: Callable[[], None] = lambda: None) -> int:
+        """Waits for its code, and loads that. `pause` may raise, to give up."""
+        if self._address:
+            return self._address
+        if not self._code and (builders := _builders.get()):
+            self.request()
+            self._code = builders.result(self._symbol, pause)
+        pause()
+        with _lock:
+            if not self._address:
+                code = self._code or _compiled(self._make(*self._variant), self._record, self._symbol)
+                (engine := _engine()).add_object_file(binding.ObjectFileRef.from_data(code))
+                engine.finalize_object()
+                self._address, self._code = int(engine.get_function_address(self._symbol)), None
+        return self._address
+
+
+def _compiled(function: Callable[..., Any], record: type, symbol: str) -> bytes:
+    if (code := disk.read(symbol)) is None:  # Another process may just have made it.
+        disk.write(symbol, code := compiler.object_code(function, record, symbol, target.current()))
+    return code
+
+
+def _built(module: str, name: str, symbol: str, record: type, variant: tuple[Hashable, ...]) -> bytes | None:
+    """Runs in a builder, whose sources differ from its parent's if they have been upgraded meanwhile."""
+    kernel = getattr(importlib.import_module(module), name)
+    return _compiled(kernel.make(*variant), record, symbol) if kernel.symbol(variant) == symbol else None
+
+
+@contextmanager
+def compiling_in_parallel() -> Iterator[None]:
+    """Other processes compile the kernels that are named in here. What they fail at, this one compiles.
+
+    A process that has done that once has paid for numba's start, which each of them would pay again.
+    """
+    if _builders.get() or "nnsched.kernels.simd.bridge" in sys.modules or not can_start():
+        yield
+        return
+    with closing(Builders()) as builders:
+        token = _builders.set(builders)
+        try:
+            yield
+        finally:
+            _builders.reset(token)
 
 
 def sources_of(kernels: Path) -> list[Path]:

@@ -55,10 +55,17 @@ def compile_graph(
 ) -> tuple[Plan, list[PreparedStep]]:
     """Plans the graph and prepares its steps. Soon after `job` fails, it frees them and gives up."""
 
-    def prepare_step(step: Step) -> PreparedStep:
+    def unless_abandoned(step: Step) -> PreparedStep | Error:
+        try:
+            return prepare(step.device, step.graph, options.preference, options.cache, job.checkpoint)
+        except Error as error:
+            if job.error is None:
+                raise
+            return error  # That is no fault of the device's.
+
+    def prepare_step(step: Step) -> PreparedStep | Error:
         job.checkpoint()
-        work = partial(prepare, step.device, step.graph, options.preference, options.cache)
-        return options.health.call(step.device, work)
+        return options.health.call(step.device, partial(unless_abandoned, step))
 
     graph = with_own_bodies(graph)
     plan, survey, fallbacks = _first_draft(name, graph, options)

@@ -1,5 +1,6 @@
 """Has one device prepare one step, on the terms of its feature level and capabilities."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +20,11 @@ from nnsched.model.delegate import offer
 
 
 def prepare(
-    device: Device, graph: Graph, preference: ExecutionPreference, cache: Path | None = None
+    device: Device,
+    graph: Graph,
+    preference: ExecutionPreference,
+    cache: Path | None = None,
+    checkpoint: Callable[[], None] | None = None,
 ) -> PreparedStep:
     if not Feature.DYNAMIC_OUTPUTS.exists_at(device.feature_level):
         for index in graph.outputs:
@@ -28,7 +33,9 @@ def prepare(
     offered = offer(graph, device.feature_level).graph
     lifts = Capability.CONSTANT_TENSORS_AS_INPUTS in device.capabilities
     shown, weights = without_weights(offered) if lifts else (offered, [])
-    prepared = device.prepare(shown, _options(device, shown, preference, cache))
+    prepared = device.prepare(
+        shown, replace(_options(device, shown, preference, cache), checkpoint=checkpoint)
+    )
     if not isinstance(prepared, PreparedStep):
         raise Error(f"prepare() must give a PreparedStep, not {prepared!r}")
     if weights:

@@ -30,6 +30,12 @@ _JOB_FIELDS = struct.Struct(f"=13q{16 * scheduler.MAX_LINKS}x")
 _libc = ctypes.CDLL(None)
 
 
+def request_scheduler() -> None:
+    """It takes longer to compile than any kernel, so it should start first."""
+    scheduler.serve.function(Shift)
+    scheduler.steer.function(Shift)
+
+
 def compile_scheduler() -> tuple[int, int]:
     return scheduler.serve.address(Shift), scheduler.steer.address(Shift)
 
