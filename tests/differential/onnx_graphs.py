@@ -264,7 +264,9 @@ def normalization(g, x):
     centred = g("Sub", x, g.reduced("ReduceMean", x, axes))
     squares = g("Pow", centred, 2.0) if g.chance(0.5) else g("Mul", centred, centred if g.chance(0.9) else x)
     variance = g.reduced("ReduceMean", squares, axes if g.chance(0.9) else g.axes(x))
-    deviation = g("Sqrt", either_way(g, "Add", variance, g.pick(1e-5, 1e-5, 1e-12, [1e-3], 0.0, -0.5)))
+    epsilon = g.pick(1e-5, 1e-5, 1e-12, [1e-3], 0.0, -0.5)
+    needs(epsilon or not any((array < 1e-8).any() for array in variance.arrays))  # Rounding may give 0 / 0.
+    deviation = g("Sqrt", either_way(g, "Add", variance, epsilon))
     x = g("Div", centred, deviation) if g.chance(0.6) else g("Mul", centred, g("Reciprocal", deviation))
     return afterwards(g, x)
 
@@ -277,10 +279,11 @@ def attention(g, x):
     for _ in range(g.pick(0, 1, 1, 2)):
         hidden = g.numbers.random(g.broadcastable(scores)) < 0.3
         low = g.pick(-math.inf, float(np.finfo(g.dtype).min), -1e4)
-        scores = (
-            g("Where", hidden, low, scores) if g.chance(0.5) else g("Add", scores, np.where(hidden, low, 0))
-        )
-    return g("MatMul", g("Softmax", scores, axis=g.pick(-1, -1, -1, -2)), value)
+        if g.chance(0.5):
+            scores = g("Where", hidden, low, scores)
+        else:
+            scores = g("Add", scores, np.where(hidden, low, 0), role="mask")
+    return g("MatMul", g("Softmax", scores, axis=g.pick(-1, -1, -1, -2), role="odds"), value, role="blend")
 
 
 def reduction(g, x):

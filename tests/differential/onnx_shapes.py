@@ -139,6 +139,8 @@ def loop(g, x):
     nodes = f"more = Identity (go) {change} row = Abs (w)"
     count = g.pick(2, g.given([np.array(g.pick(1, 2, 3)) for _ in x.arrays]))
     if g.chance(0.3):
+        # The rows must all have one shape, but ONNX Runtime compares only their sizes.
+        needs(all(array.size for array in x.arrays))
         body = _body(g, "int64 at, bool go, T v", "bool more, T w, T row", nodes)
         return g("Loop", count, True, x, body=body, outputs=2)[1]
     return g("Loop", count, True, x, body=_body(g, "int64 at, bool go, T v", "bool more, T w", nodes))

@@ -1,6 +1,6 @@
 """Grows an ONNX graph, with ONNX Runtime as the peer."""
 
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 
 import numpy as np
 import onnxruntime
@@ -63,7 +63,7 @@ class OnnxTrace(Trace):
     def weights(self, *shape):
         return self.constant(self.numbers.uniform(-1, 1, shape))
 
-    def __call__(self, kind, *inputs, outputs=1, is_exact=False, **attrs):
+    def __call__(self, kind, *inputs, outputs=1, is_exact=False, role=None, **attrs):
         inputs = [each if each is None or isinstance(each, Value) else self.constant(each) for each in inputs]
         needs(all(_has_one_answer(kind, attrs, array) for array in inputs[0].arrays))
         names = ["" if each is None else f"i{at}" for at, each in enumerate(inputs)]
@@ -71,7 +71,7 @@ class OnnxTrace(Trace):
         compute = partial(_computed, node, self.opset)
         floor = 2e-7 * (kind in _CURVES)
         rounds = not is_exact and kind not in _EXACT.split()
-        results = self.take(Step(kind, inputs, attrs, compute, rounds, floor))
+        results = self.take(Step(kind, inputs, attrs, compute, rounds, floor, role))
         return results[0] if outputs == 1 else results
 
     def reduced(self, kind, x, axes, keep=True):
@@ -79,9 +79,8 @@ class OnnxTrace(Trace):
             return self(kind, x, axes, keepdims=int(keep))
         return self(kind, x, axes=axes, keepdims=int(keep))
 
-    @cached_property
-    def variants(self):
-        return [*super().variants, _in_float32, _with_empty_rows]
+    def own_variants(self):
+        return [_in_float32, _as_attention]
 
     def worded(self, attrs):
         return " ".join(printer.to_text(attrs["body"]).split()) if "body" in attrs else super().worded(attrs)
@@ -121,8 +120,9 @@ def _has_one_answer(kind, attrs, x):
         return x.size and abs(x[np.isfinite(x)]).sum(dtype=np.float64) <= np.finfo(np.float32).max
     if kind == "ConvTranspose":
         return np.isfinite(x).all()  # The manual says that a NaN may reach a few more outputs here.
-    if kind == "Resize" and attrs["mode"] != "nearest":
-        return np.isfinite(x).all()  # Its definition leaves open whether a pixel of weight 0 is read.
+    if kind == "Resize":
+        # Its definition leaves open whether a pixel of weight 0 is read. The manual refuses an empty image.
+        return min(x.shape[2:]) and (attrs["mode"] == "nearest" or np.isfinite(x).all())
     if kind in ("GRU", "LSTM", "RNN"):
         # By the definitions' equations a NaN spreads, but ONNX Runtime's tanh and sigmoid give a number.
         return np.isfinite(x).all()
@@ -164,9 +164,14 @@ def _in_float32(step, arrays):
     return step.compute([array.astype(dtype) if is_float(array) else array for array in arrays])
 
 
-def _with_empty_rows(step, arrays):
-    """Attention gives zeros for a row that is wholly masked, where a softmax gives NaN."""
-    results = step.compute(arrays)
-    if step.kind != "Softmax":
-        return results
-    return [np.where((arrays[0] == -np.inf).all(step.attrs["axis"], keepdims=True), 0, results[0])]
+def _as_attention(step, arrays):
+    """As the manual has it, a mask excludes a key and its value, and a wholly masked row gives zeros."""
+    (result, *others), (first, second, *_) = step.compute(arrays), (*arrays, None)
+    if step.role == "mask":
+        result = np.where(np.float64(second) <= -1e20, second, result)
+    elif step.role == "odds":
+        result = np.where((first == -np.inf).all(step.attrs["axis"], keepdims=True), 0, result)
+    elif step.role == "blend" and not np.isfinite(second).all():
+        odds = first[..., None]
+        result = np.where(odds == 0, 0, odds * second[..., None, :, :]).sum(-2)
+    return [result, *others]

@@ -75,6 +75,9 @@ class TfliteTrace(Trace):
         elif real:
             compute = _computer(kind, real, Value([np.float32(0)]), attrs)
             like.scale, like.zero_point = self.fitting(compute([each.arrays[0] for each in real]))
+        if real and kind == "MUL":
+            # By the quantisation specification the product saturates, but LiteRT rescales it in 32 bits.
+            needs(inputs[0].scale * inputs[1].scale / like.scale * 255**2 < 2**30)
         compute, rounds = (
             _computer(kind, inputs, like, attrs),
             kind not in _MOVING.split() or bool(real and fields.get("fusedActivationFunction")),

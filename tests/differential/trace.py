@@ -14,7 +14,7 @@ from functools import cached_property, partial
 import numpy as np
 
 _NOISE = {"float32": 1e-6, "float16": 1e-3}
-_NOISY_PAIRS = 3
+_NOISY_PAIRS = 8
 _MARGIN = 8
 _HUGE = 1e17
 """Beyond this, whether a sum of products overflows depends on its order."""
@@ -68,7 +68,10 @@ class Step:
     rounds: bool
     floor: float = 0.0
     """The absolute error of an approximation, such as a curve's."""
+    role: str | None = None
+    """Its part in a pattern that nnsched treats in a way of its own."""
     outputs: list = field(default_factory=list)
+    number: int = 0
 
 
 class Trace:
@@ -115,6 +118,7 @@ class Trace:
             fits = all(array.size <= _MOST_ELEMENTS and array.ndim == value.rank for array in value.arrays)
             needs(fits and value.rank <= 5)
             needs(self.may_be_empty or all(array.size for array in value.arrays))
+        step.number = len(self.steps)
         self.steps.append(step)
         return step.outputs
 
@@ -148,8 +152,11 @@ class Trace:
     def variants(self):
         """Other ways to compute a step that are as right as the peer's."""
         seeds = self.numbers.integers(2**32, size=_NOISY_PAIRS)
-        noisy = [partial(_noisy, np.random.default_rng(seed), sign) for seed in seeds for sign in (1, -1)]
-        return [*noisy, _tamed]
+        noisy = [partial(_noisy, seed, sign) for seed in seeds for sign in (1, -1)]
+        return [*noisy[:2], _tamed, *self.own_variants(), *noisy[2:]]
+
+    def own_variants(self):
+        return []
 
     def replayed(self, run, variant):
         if (run, variant) not in self._replays:
@@ -210,8 +217,11 @@ def is_float(array):
     return array is not None and array.dtype.kind == "f"
 
 
-def _noisy(rng, sign, step, arrays):
+def _noisy(seed, sign, step, arrays):
     """Noise on the inputs stands for the error of a sum whose terms cancel."""
+    if not step.rounds:
+        return step.compute(arrays)
+    rng = np.random.default_rng(seed + step.number)  # The two signs must meet the same noise.
 
     def shaken(array, floor=0.0):
         if not is_float(array):
@@ -222,11 +232,9 @@ def _noisy(rng, sign, step, arrays):
 
     def stepped(array):
         limits = np.iinfo(array.dtype)
-        moved = array + np.where(rng.random(array.shape) < 0.5, sign, -sign)
+        moved = array + sign * np.rint(rng.uniform(-1.49, 1.49, array.shape))  # Staying put makes ties.
         return np.asarray(np.clip(moved, limits.min, limits.max), array.dtype)
 
-    if not step.rounds:
-        return step.compute(arrays)
     count = 1 if step.kind in ("Pow", "Resize") else len(arrays)  # Exponents and scales are exact.
     results = step.compute([*map(shaken, arrays[:count]), *arrays[count:]])
     pairs = zip(results, step.outputs, strict=True)
