@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from nnsched.cli import bench, build_abi, check, demo, devices, explain, run, terminal, verify, warm
+from nnsched.cli import bench, build_abi, cache, check, demo, devices, explain, run, terminal, verify, warm
 from nnsched.core.errors import as_error
 
 _app = typer.Typer(
@@ -18,7 +18,7 @@ _app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _WITH_A_MODEL = run.run, explain.explain, verify.verify, bench.bench, warm.warm
-for _command in (demo.demo, *_WITH_A_MODEL, devices.devices, check.check, build_abi.build_abi):
+for _command in (demo.demo, *_WITH_A_MODEL, cache.cache, devices.devices, check.check, build_abi.build_abi):
     _app.command()(_command)
 
 

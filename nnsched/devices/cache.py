@@ -11,12 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from nnsched.core import spill
+from nnsched.core.cache_files import CacheFiles, mark_used
 from nnsched.graph.graph import Graph
 
 _log = logging.getLogger("nnsched")
 
 _VERSION = 1
 _HEADER = b"nnsched cache %d\n" % _VERSION
+FILES = CacheFiles(r"[0-9a-f]{64}\.nncache", b"nnsched cache ", 4_000_000_000)
 
 
 class CacheEntry:
@@ -37,6 +39,7 @@ class CacheEntry:
                 with self._path.open("rb") as file:
                     if file.read(len(_HEADER)) == _HEADER:
                         seal, data = file.read(hashlib.sha256().digest_size), file.read()
+                        mark_used(self._path)
                         return data if seal == self._seal(data) else None
         return None
 
@@ -47,6 +50,7 @@ class CacheEntry:
             self._folder.mkdir(parents=True, exist_ok=True)
             with draft.open("xb") as file:
                 file.writelines((_HEADER, self._seal(data), data))
+            FILES.trim(self._folder, FILES.most_bytes - len(data))
             draft.replace(self._path)
         except OSError as failure:
             _log.info("nothing was cached in %s: %s", self._folder, failure)

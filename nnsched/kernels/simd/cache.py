@@ -9,9 +9,13 @@ import hashlib
 import logging
 import os
 import tempfile
+from functools import cache
 from pathlib import Path
 
+from nnsched.core.cache_files import CacheFiles, mark_used
+
 MAGIC = b"nnsched kernel 1\n"
+FILES = CacheFiles(r"\w+_[0-9a-f]{32}", b"nnsched kernel ", 250_000_000)
 
 _log = logging.getLogger("nnsched")
 
@@ -37,14 +41,22 @@ def read(name: str) -> bytes | None:
             owner, content = os.fstat(file.fileno()).st_uid, file.read()
     except OSError:
         return None
+    mark_used(folder() / name)
     code = content[len(_header("", b"")) :]
     return code if owner in (0, os.geteuid()) and content.startswith(_header(name, code)) else None
+
+
+@cache
+def _trim_once(place: Path) -> None:
+    """Listing thousands of files takes as long as compiling a kernel, and one process adds only a few MB."""
+    FILES.trim(place)
 
 
 def write(name: str, code: bytes) -> None:
     """Atomic, since other processes read and write the same names. A failure costs only time."""
     try:
         folder().mkdir(parents=True, exist_ok=True)
+        _trim_once(folder())
         with tempfile.TemporaryDirectory(dir=folder()) as drafts:
             draft = Path(drafts, name)
             draft.write_bytes(_header(name, code) + code)
