@@ -15,10 +15,10 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 import nnsched
-from benchmarks.limit import float_multiply_adds_per_second
 from benchmarks.timing import interleaved, models_folder, random_inputs, ratio
 from nnsched.devices import CpuDevice
 from nnsched.graph.types import Array
+from nnsched.kernels.cpu.profile import multiply_adds_per_second
 from nnsched.ops.calls import work
 
 SMALL_SECONDS = 1e-4
@@ -73,7 +73,7 @@ async def main(names: Sequence[str], rounds: int) -> None:
         for path in sorted(models_folder().glob("*.tflite"))
         if not names or any(name in path.name for name in names)
     ]
-    limit, speedups = float_multiply_adds_per_second(), []
+    limit, speedups = multiply_adds_per_second(), []
     print(f"One core's limit: {limit / 1e9:.1f} billion float32 multiply-adds a second\n")
     print(f"| {' | '.join(HEADINGS)} |\n|{' --- |' * len(HEADINGS)}")
     for path in paths:

@@ -18,7 +18,6 @@ import multiprocessing
 import resource
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +26,7 @@ import nnsched
 from benchmarks.timing import PAUSE_SECONDS, ratio
 from nnsched.devices import CpuDevice
 from nnsched.graph.types import Array
+from nnsched.kernels.cpu.profile import bytes_per_second
 
 PROMPT, LONG_CONTEXT, TOKENS = 256, 2000, 24
 STORY = [6403, 1980, 253, 655, 28, 665, 436, 253, 1838, 8180, 3365, 14176, 30]
@@ -143,17 +143,6 @@ async def filled(contender: Contender, text: Sequence[int]) -> Step:
     return step
 
 
-def bandwidth(threads: int) -> float:
-    """Bytes a second, for a plain read of far more than any cache holds."""
-    parts, times = np.split(np.ones(2**27, np.int32), threads), []
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(9):
-            start = time.perf_counter()
-            list(pool.map(np.max, parts))
-            times.append(time.perf_counter() - start)
-    return 2**29 / min(times)
-
-
 def weight_bytes(path: Path) -> int:
     """What a token must read. That leaves out tables from which it only takes a row."""
     graph = nnsched.load(path).graph
@@ -192,7 +181,7 @@ async def compare(path: Path, threads: int, rounds: int, long_context: bool) -> 
     for name, row in rows.items():
         cells = " | ".join(f"{1e3 * np.median(each):.2f}" for each in row)
         print(f"| {name} | {cells} | {min(ratio(each, row[0]) for each in row[1:]):.2f} |")
-    rate, limit = weight_bytes(path) / np.median(rows["A token"][0]), bandwidth(threads)
+    rate, limit = weight_bytes(path) / np.median(rows["A token"][0]), bytes_per_second(threads)
     print(f"Weights are read at {rate / 1e9:.1f} GB/s, {rate / limit:.0%} of the limit of {limit / 1e9:.1f}.")
 
 

@@ -22,6 +22,7 @@ from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.pool.job import Job
 from nnsched.kernels.cpu.pool.state import compile_scheduler, request_scheduler
 from nnsched.kernels.cpu.pool.workers import Workers
+from nnsched.kernels.cpu.profile import Profile
 from nnsched.kernels.cpu.program import Program
 from nnsched.kernels.cpu.runner import Hooks
 from nnsched.kernels.simd.kernel import compiling_in_parallel
@@ -53,6 +54,8 @@ class CpuDevice(BlockingDevice):
         self.queue = self.queues[Priority.MEDIUM]
         self._lock, self._users = threading.Lock(), 0
         self.pool: Workers | None = None
+        self.profile: Profile | None = None
+        """If this is set, the steps that are prepared from then on time their parts in it."""
 
     def supports(self, graph: Graph) -> Sequence[str | None]:
         return [None] * len(graph.operations)
@@ -61,7 +64,9 @@ class CpuDevice(BlockingDevice):
         packing = options.packing or strategy_for(multi_axis=False)
         with compiling_in_parallel():
             request_scheduler()
-            step = CpuStep(self, program := Program(graph, Context(self.threads, packing)))
+            step = CpuStep(
+                self, program := Program(graph, Context(self.threads, packing, profile=self.profile))
+            )
             step.interpreted = program.warm(options.checkpoint or (lambda: None))
             self.started_pool()
         return step

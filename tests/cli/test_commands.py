@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import nnsched
+from nnsched.kernels.simd import cache as kernel_cache
 from tests.data import data_path
 
 PACKAGE = Path(nnsched.__file__).parent
@@ -60,6 +61,29 @@ def test_simulated_figures_are_labelled(cli):
     assert "simulated" not in cli("bench", "sub.tflite", "--runs", 2)
     assert "2 (simulated)" in cli("bench", "sub.tflite", "a.npy", "b.npy", "--runs", 2, "-d", "aidl-1")
     assert "hidl-1.2 (simulated) accelerator 29 (64, 1)" in cli("devices")
+
+
+def test_bench_tells_each_layer_s_share(cli):
+    rows = re.findall(
+        r"^ 0 SUB \d+ µs (\d+)% 0% \d+%", cli("bench", "sub.tflite", "--runs", 2, "--layers"), re.M
+    )
+    assert rows == ["100"]
+    assert "add -d cpu" in cli("bench", "sub.tflite", "--layers", "-d", "reference", status=1)
+
+
+def test_cache_shows_and_clears_only_its_own_files(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("NNSCHED_CACHE_DIR", str(tmp_path))
+    kernel_cache.write(f"gemm_{'0' * 32}", bytes(951))
+    assert " 1 1.0 kB 250.0 MB" in cli("cache")
+    assert " 0 0 B 4.0 GB" in cli("cache", tmp_path)
+    (lookalike := tmp_path / f"backup_{'0' * 32}").write_text("mine")
+    cli("cache", "--clear")
+    assert sorted(each.name for each in tmp_path.iterdir()) == [
+        "a.npy",
+        "b.npy",
+        lookalike.name,
+        "sub.tflite",
+    ]
 
 
 def test_warm_leaves_a_later_run_nothing_to_compile(cli, tmp_path):

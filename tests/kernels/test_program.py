@@ -11,6 +11,7 @@ from nnsched import DeadlineError, Error, ModelBuilder, Runtime, load
 from nnsched.devices import CpuDevice
 from nnsched.kernels.cpu import program
 from nnsched.kernels.cpu.context import Budget, Context
+from nnsched.kernels.cpu.profile import Profile
 from nnsched.kernels.cpu.program import Program
 from nnsched.memory.packing import strategy_for
 from tests.data import data_path
@@ -236,3 +237,20 @@ def test_a_loop_that_outgrows_its_guards_still_gives_the_right_result():
     for length in (4, 9, 2):  # In the end the tensor is empty, which the kernel for its sum does not take.
         inputs = [np.ones(length, np.float32), np.int32([6])]
         assert_agreement(graph, inputs, each.run(inputs, guarded_hooks()))
+
+
+def test_a_profile_counts_the_work_of_each_run_at_its_own_shape():
+    b = ModelBuilder()
+    model = b.build(b.softmax(b.fully_connected(b.input("x", (None, 8)), np.ones((5, 8), np.float32))))
+    profiled = Program(model.graph, Context(2, strategy_for(multi_axis=True), profile=(profile := Profile())))
+    profiled.warm()
+    for rows in (3, 40):
+        profiled.run([np.ones((rows, 8), np.float32)], guarded_hooks())
+    assert [[each.kind for each in section.operations] for section in profile.sections] == [
+        ["FULLY_CONNECTED"],
+        ["SOFTMAX"],
+    ]
+    assert [section.totals[1:].tolist() for section in profile.sections] == [
+        [43 * 40, 4 * (43 * 13 + 80)],
+        [0, 43 * 40],
+    ]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nnsched.kernels.cpu.commands import IDLE_FRAME_BYTES, FramePool
+from nnsched.kernels.cpu.profile import Profile
 from nnsched.kernels.lowering.constants import Constants
 from nnsched.memory.blocks import Strategy
 
@@ -39,5 +40,6 @@ class Context:
     constants: Constants = field(default_factory=Constants)
     frames: FramePool = field(default_factory=FramePool)
     budget: Budget = field(default_factory=Budget)
+    profile: Profile | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
     """Held while lowering, which changes the constants."""

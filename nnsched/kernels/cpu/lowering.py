@@ -1,9 +1,10 @@
 """From a graph whose shapes are all known, if only in terms of symbols, to native commands."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
-from nnsched.graph.graph import Graph, Tensor
+from nnsched.graph.graph import Graph, Operation, Tensor
 from nnsched.graph.sizes import Algebra, is_fixed, less, same
 from nnsched.kernels.cpu.assembler import Assembler, Label
 from nnsched.kernels.cpu.commands import FIRST_ARGUMENT, LOOP_TIMEOUT
@@ -129,14 +130,25 @@ def _emit_graph(
         assembler.pause()
         if not isinstance(item, Site):
             for chain in planner.chains(item):
-                emit_chain(places, chain)
+                with _timed(places, [each for engine in chain.engines for each in engine.layer.operations]):
+                    emit_chain(places, chain)
         elif item.operation.subgraphs:
             RULES[item.operation.kind].emit(places, item)
         elif not same(condition := _has_output(item), 0):
-            with assembler.only_if(condition):
+            with _timed(places, [item.operation]), assembler.only_if(condition):
                 RULES[item.operation.kind].emit(places, item)
     for index, address in zip(graph.outputs, outputs, strict=True):
         copy_bytes(assembler, address, places[index], graph.tensors[index].type.nbytes)
+
+
+@contextmanager
+def _timed(places: Places, operations: Sequence[Operation]) -> Iterator[None]:
+    """If there is a profile, the commands that are added inside become a section of it."""
+    assembler, profile = places.assembler, places.assembler.context.profile
+    first, last = profile.laps(places.graph, operations) if profile else ((), ())
+    assembler.command([first], 0)
+    yield
+    assembler.command([last], 0)
 
 
 def _open_windows(places: Places, items: Sequence[Item]) -> None:
