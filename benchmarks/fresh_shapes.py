@@ -35,7 +35,15 @@ from nnsched.devices import CpuDevice
 from nnsched.graph.types import Array
 
 Feed = dict[str, Array]
-HEADINGS = "job", "threads", "first, ms", "second", "ONNX Runtime's first", "speed-up", "largest difference"
+HEADINGS = (
+    "job",
+    "threads",
+    "first, ms",
+    "more than the second",
+    "ONNX Runtime's first",
+    "speed-up",
+    "largest difference",
+)
 
 
 def _short_first(rng: Generator, lengths: range) -> list[int]:
@@ -138,7 +146,7 @@ def difference(ours: Array, theirs: Array) -> float:
 async def measure(path: Path, feeds: Iterator[Feed], threads: int) -> Array:
     """Seconds for our first run, our second and the peer's first, and the difference; each by shape.
 
-    A turn begins with a run at the shape before, so that no timed run meets cold caches or sleeping threads.
+    A turn begins with runs at the shape before, so that no timed run meets cold caches or sleeping threads.
     """
     rows, peer = [], onnx_runtime(path, threads)
     async with nnsched.Runtime([CpuDevice(threads)], strict=True) as runtime:
@@ -146,13 +154,15 @@ async def measure(path: Path, feeds: Iterator[Feed], threads: int) -> Array:
         ordered = ([feed[each.name] for each in net.inputs] for feed in feeds)
         for before, inputs in itertools.pairwise(ordered):
             time.sleep(PAUSE_SECONDS)
-            await net.run(*before)
+            for _ in range(2):
+                await net.run(*before)
             clock = [time.perf_counter()]
             for _ in range(2):
                 ours = await net.run(*inputs)
                 clock.append(time.perf_counter())
             time.sleep(PAUSE_SECONDS)
-            peer(*before)
+            for _ in range(2):
+                peer(*before)
             start = time.perf_counter()
             theirs = peer(*inputs)
             times = *np.diff(clock), time.perf_counter() - start
@@ -165,7 +175,7 @@ async def main(folder: Path, names: Sequence[str], shapes: int, threads: Sequenc
     for name, count in itertools.product(names, threads):
         feeds = itertools.islice(JOBS[name].feeds(), shapes + 1)
         *times, differences = await measure(folder / JOBS[name].file, feeds, count)
-        medians = (f"{1e3 * np.median(each):.2f}" for each in times)
+        medians = (f"{1e3 * np.median(each):.2f}" for each in (times[0], times[0] - times[1], times[2]))
         cells = name, str(count), *medians, f"{ratio(times[2], times[0]):.2f}", f"{differences.max():.1e}"
         print(f"| {' | '.join(cells)} |", flush=True)
 

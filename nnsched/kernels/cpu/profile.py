@@ -71,7 +71,7 @@ def multiply_adds_per_second() -> float:
         start = time.perf_counter()
         function(pages.address_of(record), 0, 0)
         times.append(time.perf_counter() - start)
-    return SUMS * _SPIN_STEPS * target.current().lanes / float(np.median(times))
+    return SUMS * _SPIN_STEPS * target.current().lanes / min(times)
 
 
 def bytes_per_second(threads: int) -> float:
