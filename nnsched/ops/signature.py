@@ -4,6 +4,7 @@ One `Signature` drives the operation's checks, its feature level, the decoding o
 operands, shape inference, the numpy reference and the documentation.
 """
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, Flag, auto
@@ -92,6 +93,8 @@ class Environment:
 
     run: Callable[[Graph, Sequence[Array | None]], list[Array]]
     loop_timeout: float
+    clock: Callable[[], float] = time.monotonic
+    """In seconds, for the timeout."""
 
 
 @dataclass(frozen=True, slots=True)

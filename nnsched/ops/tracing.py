@@ -1,17 +1,13 @@
-"""Works out every shape in a graph in terms of its inputs' sizes, and folds the arithmetic on shapes.
-
-The result is a **trace**. It cuts the graph wherever an extent depends on data, which a run must then
-read, and at each IF and WHILE. It holds for all the sizes that pass its guards.
-"""
+"""Makes a trace: works out each shape in terms of symbols, and folds the arithmetic on shapes."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from nnsched.core.errors import BadDataError, Error, concerning
+from nnsched.core.errors import BadDataError, concerning
 from nnsched.graph.graph import FromTensor, Graph, Operation, Tensor
 from nnsched.graph.sizes import LARGEST, Algebra, Size, agree, all_same, is_fixed, same, symbols_of
 from nnsched.graph.structure import check_size
@@ -29,10 +25,20 @@ from nnsched.ops.inference import FOLDING_GROWTH, SMALL, is_worth_folding
 from nnsched.ops.reference import run_call
 from nnsched.ops.registry import signature_of
 from nnsched.ops.signature import Call
-
-Place = Hashable
-"""Names one point at which a run reads sizes, in a way that is the same in every trace of a graph."""
-Readings = Mapping[Place, tuple[int, ...]]
+from nnsched.ops.trace import (
+    Body,
+    Branch,
+    Loop,
+    Piece,
+    Place,
+    Read,
+    Readings,
+    SizeTensor,
+    Stage,
+    Stop,
+    Trace,
+    Unsized,
+)
 
 SWITCH: Place = "switch"
 """Where the first input that is an IF's condition is read. A trace with open shapes follows one arm only.
@@ -42,91 +48,6 @@ A merged decoder, which has one arm for its prompt and one for later tokens, is 
 
 _GUESS = 48
 """The hint for a size that depends on data, until a run has shown one."""
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class SizeTensor(Tensor):
-    """A tensor that no operation writes, since its elements are sizes."""
-
-    sizes: Array = field(kw_only=True, repr=False)
-
-
-@dataclass(eq=False)
-class Piece:
-    """Operations whose shapes are all known before the first of them runs."""
-
-    operations: list[Operation] = field(default_factory=list)
-    guards: list[Size] = field(default_factory=list)
-
-
-@dataclass(frozen=True, eq=False)
-class Read:
-    """The elements of a tensor become the values of symbols."""
-
-    tensor: int
-    symbols: Extents
-    place: Place
-
-
-@dataclass(frozen=True, eq=False)
-class Unsized:
-    """An operation that tells its outputs' shapes only by running. Their unknown extents are symbols."""
-
-    operation: Operation
-    symbols: Extents
-    place: Place
-    """Output n is read at `(place, n)`."""
-
-
-@dataclass(frozen=True, eq=False)
-class Body:
-    stages: "list[Stage]"
-    outputs: tuple[int, ...] | None
-    """None if it ends with a `Stop`."""
-
-
-@dataclass(frozen=True, eq=False)
-class Branch:
-    """An output has a symbol of its own for each extent on which the two arms differ."""
-
-    condition: int
-    arms: tuple[Body, Body]
-    outputs: tuple[int, ...]
-    symbols: Extents
-    source: Operation
-
-
-@dataclass(frozen=True, eq=False)
-class Loop:
-    """A carried tensor has a symbol of its own for each extent that may change from round to round."""
-
-    initial: tuple[int, ...]
-    carried: tuple[int, ...]
-    condition: Body
-    body: Body
-    symbols: Extents
-    appended: Collection[int]
-    """The positions at which the body's output is only the rows to add to the carried tensor."""
-    source: Operation
-
-
-@dataclass(frozen=True, eq=False)
-class Stop:
-    """The trace goes no further: for its hints the graph fails here, or else it needs more of them."""
-
-    error: Error | None
-
-
-Stage = Piece | Read | Unsized | Branch | Loop | Stop
-
-
-@dataclass(frozen=True, eq=False)
-class Trace:
-    tensors: list[Tensor]
-    inputs: tuple[int, ...]
-    main: Body
-    readings: Readings
-    """The hints that it took for what depends on data."""
 
 
 class _Unknown(Exception):

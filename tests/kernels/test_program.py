@@ -9,7 +9,7 @@ import pytest
 
 from nnsched import DeadlineError, Error, ModelBuilder, Runtime, load
 from nnsched.devices import CpuDevice
-from nnsched.kernels.cpu import program
+from nnsched.kernels.cpu import program, runner
 from nnsched.kernels.cpu.context import Budget, Context
 from nnsched.kernels.cpu.profile import Profile
 from nnsched.kernels.cpu.program import Program
@@ -237,6 +237,17 @@ def test_a_loop_that_outgrows_its_guards_still_gives_the_right_result():
     for length in (4, 9, 2):  # In the end the tensor is empty, which the kernel for its sum does not take.
         inputs = [np.ones(length, np.float32), np.int32([6])]
         assert_agreement(graph, inputs, each.run(inputs, guarded_hooks()))
+
+
+def test_the_time_of_lowering_does_not_count_against_a_loop():
+    graph = growing(lambda b, x: b.strided_slice(x, begin=[1], end=[99])).graph
+    inputs, each = [np.ones(2, np.float32), np.int32([6])], Program(graph, Context(1, strategy_for(True)))
+    with (
+        mock.patch.object(Program, "_trace", autospec=True, side_effect=Program._trace) as traces,
+        mock.patch.object(runner, "time", mock.Mock(monotonic=lambda: 100.0 * traces.call_count)),
+    ):
+        assert_agreement(graph, inputs, each.run(inputs, guarded_hooks()))
+    assert any(call.args[0] is not each for call in traces.call_args_list)  # The body was lowered by itself.
 
 
 def test_a_profile_counts_the_work_of_each_run_at_its_own_shape():

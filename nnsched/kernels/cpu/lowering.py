@@ -50,7 +50,8 @@ from nnsched.ops.calls import is_concrete
 from nnsched.ops.families.control import loop_timed_out
 from nnsched.ops.families.joining import needs_requantization
 from nnsched.ops.registry import signatures
-from nnsched.ops.tracing import SizeTensor, has_sizes
+from nnsched.ops.trace import SizeTensor
+from nnsched.ops.tracing import has_sizes
 
 
 def native_kinds() -> frozenset[str]:

@@ -20,7 +20,7 @@ from nnsched.kernels.lowering.views import broadcast_strides
 from nnsched.kernels.simd.records import NULL, Address
 from nnsched.ops.movement import replaced
 from nnsched.ops.signature import Call
-from nnsched.ops.tracing import SizeTensor
+from nnsched.ops.trace import SizeTensor
 
 
 class Places:

@@ -24,7 +24,8 @@ from nnsched.ops.inference import fold_constants, with_shapes
 from nnsched.ops.patterns import Matcher, Pattern, Sample, ShapeHistory
 from nnsched.ops.reference import run_graph
 from nnsched.ops.signature import Environment
-from nnsched.ops.tracing import SWITCH, Place, Readings, Tracer, fixed_parameters, sizes_in
+from nnsched.ops.trace import Place, Readings
+from nnsched.ops.tracing import SWITCH, Tracer, fixed_parameters, sizes_in
 
 _BYTES_PER_TENSOR, _BYTES_PER_ATOM, _BYTES_PER_BINDING = 500, 4000, 64 << 10
 """Rough sizes of the Python objects. The last is generous, which keeps the bindings few."""
@@ -186,7 +187,7 @@ class Program:
     def run(self, inputs: Inputs, hooks: Hooks) -> list[Array]:
         """The results may be views of the inputs."""
         environment = Environment(
-            lambda sub, given: self._subprogram(sub).run(given, hooks), hooks.loop_timeout
+            lambda sub, given: self._subprogram(sub).run(given, hooks), hooks.loop_timeout, hooks.clock
         )
         shapes = tuple(None if array is None else array.shape for array in inputs)
         readings, opaque, pause = dict[Place, Extents](), set[Operation](), _pausing(hooks.checkpoint)
@@ -194,7 +195,7 @@ class Program:
         for _ in range(_MOST_TRACES):
             variants, fresh = [each for each in self._candidates(inputs) if each not in tried], None
             if not variants:
-                with self._lowering(pause):
+                with hooks.clock.stopped(), self._lowering(pause):
                     if tried.issuperset(self._candidates(inputs)):  # Another run may just have made one.
                         self._history.add(shapes)
                         fresh = self._trace(

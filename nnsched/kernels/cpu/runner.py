@@ -1,7 +1,8 @@
 """Leads one run through a schedule that is more than a single segment."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,9 +18,28 @@ from nnsched.kernels.cpu.schedule import Block, Control, Schedule, Segment, Stre
 from nnsched.ops.families.control import loop_timed_out
 from nnsched.ops.reference import run_operation
 from nnsched.ops.signature import Environment
-from nnsched.ops.tracing import Loop, Place, Read, SizeTensor, Stop, Unsized, sizes_in
+from nnsched.ops.trace import Loop, Place, Read, SizeTensor, Stop, Unsized
+from nnsched.ops.tracing import sizes_in
 
 Values = dict[int, Any]
+
+
+class LoopClock:
+    """Stands still while the run is being lowered, since that is no fault of a loop's."""
+
+    def __init__(self) -> None:
+        self._lost = 0.0
+
+    def __call__(self) -> float:
+        return time.monotonic() - self._lost
+
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self._lost += time.monotonic() - start
 
 
 @dataclass(frozen=True)
@@ -30,6 +50,7 @@ class Hooks:
     checkpoint: Callable[[], None]
     """Raises if the run is to stop."""
     loop_timeout: float
+    clock: LoopClock = field(default_factory=LoopClock)
 
 
 @dataclass
@@ -147,13 +168,13 @@ class Runner:
     def _loop(self, loop: Loop, condition: Block, body: Block, values: Values) -> None:
         arrays = [self._value(self._graph, index, values) for index in loop.initial]
         piles = {at: _Pile(arrays[at]) for at in loop.appended}
-        end = time.monotonic() + self._hooks.loop_timeout
+        end = self._hooks.clock() + self._hooks.loop_timeout
         while True:
             self._learn_shapes(loop.carried, [each.shape for each in arrays], loop.symbols)
             values.update(zip(loop.carried, arrays, strict=True))
             self._hooks.checkpoint()
             (proceed,) = self._block(condition, values)
-            if time.monotonic() > end:
+            if self._hooks.clock() > end:
                 raise loop_timed_out(self._hooks.loop_timeout)
             if not proceed.item():
                 return

@@ -14,7 +14,7 @@ from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.lowering import is_native, lower, prepared
 from nnsched.kernels.cpu.template import Template
 from nnsched.kernels.lowering.sites import site_of
-from nnsched.ops.tracing import Body, Branch, Loop, Piece, Read, SizeTensor, Stage, Stop, Trace, Unsized
+from nnsched.ops.trace import Body, Branch, Loop, Piece, Read, SizeTensor, Stage, Stop, Trace, Unsized
 
 
 @dataclass(frozen=True, eq=False)

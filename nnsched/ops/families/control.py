@@ -1,6 +1,5 @@
 """IF and WHILE, whose subgraphs are attributes."""
 
-import time
 from collections.abc import Sequence
 
 from nnsched.core.errors import BadDataError, DeadlineError, require
@@ -90,12 +89,12 @@ def _while_shapes(call: Call) -> list[Shape]:
 
 def _while(call: Call, *initial: Array) -> list[Array]:
     assert call.environment
-    run, timeout = call.environment.run, call.environment.loop_timeout
-    values, end = list(initial), time.monotonic() + timeout
+    run, timeout, clock = call.environment.run, call.environment.loop_timeout, call.environment.clock
+    values, end = list(initial), clock() + timeout
     while True:
         (proceed,) = run(call["condition"], values)
         require(proceed.size == 1, "the condition must be one boolean")
-        if time.monotonic() > end:
+        if clock() > end:
             raise loop_timed_out(timeout)
         if not proceed.item():
             return values[: len(call.outputs)]

@@ -13,7 +13,7 @@ from nnsched.kernels.lowering.sites import Site, is_workable
 from nnsched.ops.calls import make_call, output_types
 from nnsched.ops.contents import objects
 from nnsched.ops.registry import signature_of
-from nnsched.ops.tracing import SizeTensor
+from nnsched.ops.trace import SizeTensor
 
 FLOAT = TensorType(Kind.FLOAT32, None)
 
