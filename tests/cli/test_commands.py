@@ -92,7 +92,7 @@ def test_warm_leaves_a_later_run_nothing_to_compile(cli, tmp_path):
 
     def cache_after(*arguments):
         subprocess.run([sys.executable, "-m", "nnsched", *arguments], env=environment, check=True)
-        return {path.name: path.stat().st_mtime_ns for path in folder.iterdir()}
+        return {path.name: path.stat().st_ino for path in folder.iterdir()}
 
     warmed = cache_after("warm", "sub.tflite")
     assert warmed

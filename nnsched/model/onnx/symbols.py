@@ -69,8 +69,15 @@ def with_trial_shapes(graph: Graph, symbols: Symbols) -> Graph:
     if general and any(each.kind == "IF" and each.inputs[0] in graph.inputs for each in graph.operations):
         # The arm that a merged decoder has for its prompt may take only an empty past.
         sizes = {name: 0 if name.startswith("past") else n for name, n in next(_trials(places)).items()}
-        likely.append(tuple(sample(sizes)))
+        likely.append(tuple(map(_without_past, graph.inputs, itertools.repeat(graph), sample(sizes))))
     return replace(least or graph, likely_shapes=tuple(dict.fromkeys(likely)))
+
+
+def _without_past(index: int, graph: Graph, shape: Shape) -> Shape:
+    """A cross-attention cache starts empty too, though it shares its symbol with the encoder's states."""
+    tensor = graph.tensors[index]
+    is_cache = tensor.name.startswith("past") and (tensor.type.shape or ())[2:3] == (None,)
+    return (*shape[:2], 0, *shape[3:]) if shape and is_cache else shape
 
 
 def _required_size(

@@ -153,3 +153,11 @@ def test_narrow_weights_are_widened_while_loading(stored, widening):
     graph = nnsched.load(onnx_file(text, 21, w=narrow, one=np.float32(1))).graph
     assert kinds_in(graph) == {"FULLY_CONNECTED": 1}
     np.testing.assert_allclose(run_graph(graph, [x])[0], x @ weights, atol=1e-5)
+
+
+def test_a_merged_decoder_is_also_readied_for_empty_caches():
+    file = onnx_file("""(float[1, heard] x, float[1, 2, heard, 4] past_key, bool[1] cached) => (y) {
+        y = If (cached) <then_branch = yes () => (t) { t = Abs (x) },
+            else_branch = no () => (e) { e = Exp (x) }>
+    }""")
+    assert nnsched.load(file).graph.likely_shapes[-1] == ((1, 320), (1, 2, 0, 4), (1,))
