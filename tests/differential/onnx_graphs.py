@@ -154,13 +154,12 @@ def transposed_convolution(g, x):
 
 
 def recurrent(g, x):
-    needs(x.rank == 3)
+    needs(x.rank == 3 and all(array.size for array in x.arrays))  # An empty one can crash ONNX Runtime.
     (kind, gates), units = g.pick(("LSTM", 4), ("GRU", 3), ("RNN", 1)), g.pick(3, 8)
     direction, count = g.pick(("forward", 1), ("reverse", 1), ("bidirectional", 2))
     weights = [g.weights(count, gates * units, n) for n in (x.extent(2), units)]
     lengths = None
     if g.chance(0.3):
-        needs(all(map(len, x.arrays)))
         lengths = g.given([g.numbers.integers(1, len(a) + 1, a.shape[1], np.int32) for a in x.arrays])
     attrs = {"linear_before_reset": g.pick(0, 1)} if kind == "GRU" else {}
     attrs |= {"hidden_size": units, "direction": direction}

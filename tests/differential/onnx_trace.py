@@ -1,5 +1,6 @@
 """Grows an ONNX graph, with ONNX Runtime as the peer."""
 
+import math
 from functools import lru_cache, partial
 
 import numpy as np
@@ -113,6 +114,11 @@ class OnnxTrace(Trace):
 
 def _has_one_answer(kind, attrs, x):
     """False where the specification leaves the result open, or one side is known to depart from it."""
+    if kind == "MaxPool" and np.isneginf(x).any():
+        return False  # Its definition takes the window's maximum, but ONNX Runtime stops at the lowest float.
+    if kind == "InstanceNormalization":
+        # By its formula a lone element gives just the bias. ONNX Runtime scales before it subtracts the mean.
+        return math.prod(x.shape[2:]) > 1
     if kind in ("ArgMax", "MaxPool", "QuantizeLinear", "ReduceMax", "ReduceMin", "TopK"):
         return not np.isnan(x).any()  # Their definitions do not say what becomes of NaN.
     if kind in ("GlobalAveragePool", "ReduceMean"):

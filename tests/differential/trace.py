@@ -250,9 +250,10 @@ def _tamed(step, arrays):
 
     def smaller(array):
         is_huge = is_float(array) and np.isfinite(array) & (abs(array) > np.float64(_HUGE))
-        return (
-            np.where(is_huge, np.sign(array) * _HUGE, array).astype(array.dtype) if np.any(is_huge) else array
-        )
+        if not np.any(is_huge):
+            return array
+        squeezed = np.sign(array) * _HUGE * np.log(abs(array)) / np.log(_HUGE)  # They keep their order.
+        return np.where(is_huge, squeezed, array).astype(array.dtype)
 
     return step.compute(list(map(smaller, arrays)) if step.rounds else arrays)
 
