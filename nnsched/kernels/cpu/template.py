@@ -63,11 +63,10 @@ class Template:
         return commands
 
     def _bound(self, sizes: Sequence[int]) -> CommandBuffer | None:
-        registers = self.registers
+        registers = self.registers.copy() if self.symbols or self.prologue is not None else self.registers
+        for register, size in zip(self.symbols.values(), sizes, strict=True):
+            registers[register] = size
         if self.prologue is not None:
-            registers = registers.copy()
-            for register, size in zip(self.symbols.values(), sizes, strict=True):
-                registers[register] = size
             registers[REGISTERS >> BUFFER_SHIFT] = start = pages.address_of(registers)
             registers[0] = pages.address_of(self.prologue)
             record, locals_ = np.array(_PROLOGUE), np.empty(self.local_bytes, np.uint8)

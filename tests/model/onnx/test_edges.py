@@ -43,6 +43,13 @@ def test_unique_takes_open_extents(options):
     agreeing_on_the_cpu(file, *([np.round(noise(*shape))] for shape in [(12, 2, 1), (1, 2, 11), (1, 1, 1)]))
 
 
+def test_an_empty_tensor_keeps_its_open_extents():
+    """The CPU has no sizes to work out for the scatter, but must still note those of its arguments."""
+    nodes = "a = Neg (x) y = ScatterElements <axis = -1> (a, i, a)"
+    file = onnx_file(f"(float[A, N, 0] x, int64[A, N, 0] i) => (y) {{ {nodes} }}")
+    agreeing_on_the_cpu(file, *([noise(2, n, 0), np.zeros((2, n, 0), np.int64)] for n in (5, 3)))
+
+
 def test_determinants_of_a_batch():
     file = onnx_file("(float[N, K, K] x) => (y) { d = Det (x) y = Transpose (d) }")
     agreeing_on_the_cpu(file, [noise(2, 3, 3)], [np.ones((1, 4, 4), np.float32)])
