@@ -153,7 +153,8 @@ class Trace:
         """Other ways to compute a step that are as right as the peer's."""
         seeds = self.numbers.integers(2**32, size=_NOISY_PAIRS)
         noisy = [partial(_noisy, seed, sign) for seed in seeds for sign in (1, -1)]
-        return [*noisy[:2], _tamed, *self.own_variants(), *noisy[2:]]
+        tamed = [partial(_tamed, power) for power in (0, 1)]  # By chance, one may leave an element as it is.
+        return [*noisy[:2], *tamed, *self.own_variants(), *noisy[2:]]
 
     def own_variants(self):
         return []
@@ -245,14 +246,14 @@ def _away_from_zero(numbers):
     return numbers + np.copysign(0.5, numbers)
 
 
-def _tamed(step, arrays):
+def _tamed(power, step, arrays):
     """Without overflow, so an element that changes is one that an order of operations decides."""
 
     def smaller(array):
         is_huge = is_float(array) and np.isfinite(array) & (abs(array) > np.float64(_HUGE))
         if not np.any(is_huge):
             return array
-        squeezed = np.sign(array) * _HUGE * np.log(abs(array)) / np.log(_HUGE)  # They keep their order.
+        squeezed = np.sign(array) * _HUGE * (np.log(abs(array)) / np.log(_HUGE)) ** power
         return np.where(is_huge, squeezed, array).astype(array.dtype)
 
     return step.compute(list(map(smaller, arrays)) if step.rounds else arrays)
