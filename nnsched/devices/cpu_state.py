@@ -88,7 +88,7 @@ class Store:
         return self._kept
 
     def undo_run(self) -> None:
-        journal.undo(self._journal)
+        journal.undo(self._journal, self.arrays)
         self.version -= 1
 
 

@@ -299,3 +299,25 @@ async def test_each_form_of_exported_decoder_keeps_its_cache_in_place(cpu, rng, 
             np.testing.assert_allclose(logits, expected["logits"], atol=1e-4)
             seen, cache = seen + count, exported.carried(expected)
         assert (len(chat._state.kept.inputs), traces.call_count) == (len(cache), 0)
+
+
+@pytest.mark.parametrize("kind", ["slice", "scatter"])
+async def test_undoing_a_run_touches_only_the_caches_that_are_kept(cpu, rng, kind):
+    b, shape = ModelBuilder(), (1, HEADS, ROWS, DEPTH)
+    x, token = b.input("x", (1, HEADS, 2, DEPTH)), b.input("token", (1,), Kind.INT32)
+    at = b.input("at", position(kind, 0).shape, Kind.INT32)
+    keys, values = (
+        b.dynamic_update_slice(cache, x, at) if kind == "slice" else b.update_nd(cache, at, x)
+        for cache in (b.input("past_keys", shape), b.input("past_values", shape))
+    )
+    y = b.gather(b.attention(x, keys, values, heads=HEADS, scale=0.3), token, axis=2)
+    net = await cpu.compile(b.build(y=y, keys=keys, values=values))
+    burst = net.burst({"keys": "past_keys"}, outputs=["values"])
+    rows, given = normal(rng, 1, HEADS, 2, DEPTH), normal(rng, *shape)
+    await burst.run(rows, 0, position(kind, 0), given, **SUBMITTED)
+    with mock.patch.object(burst, "_commit"):  # As if it were cancelled at the last moment.
+        (out,) = await burst.run(rows, 0, position(kind, 4), given, **SUBMITTED)
+    out[...] = 7
+    (kept,) = await burst.run(rows, 0, position(kind, 0), given, outputs=["keys"], **SUBMITTED)
+    assert (out == 7).all()
+    assert not kept[:, :, 2:].any()

@@ -5,6 +5,7 @@ to whole words.
 """
 
 import ctypes
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -33,12 +34,17 @@ def save(journal: int, address: int, size: int) -> None:
         set_int64(journal, 0, int64_at(journal, 0) + 16 + (size + 7) // 8 * 8)
 
 
-def undo(journal: Array) -> None:
-    """Goes backwards, since two entries may be for the same bytes."""
+def undo(journal: Array, state: Sequence[Array]) -> None:
+    """Restores the arrays of the state. It goes backwards, since two entries may be for the same bytes.
+
+    A run also saves what it patches in outputs that are not kept. Those are the caller's by now, or freed.
+    """
+    spans = [range(pages.address_of(array), pages.address_of(array) + array.nbytes) for array in state]
     words, start, moves = journal.view(np.int64).data, HEADER_BYTES, []
     while start < HEADER_BYTES + words[0]:
         address, size = words[start // 8], words[start // 8 + 1]
-        moves.append((address, pages.address_of(journal) + start + 16, size))
+        if any(address in span for span in spans):
+            moves.append((address, pages.address_of(journal) + start + 16, size))
         start += entry_bytes(size)
     for move in reversed(moves):
         ctypes.memmove(*move)
