@@ -62,12 +62,13 @@ class CpuDevice(BlockingDevice):
 
     def prepare(self, graph: Graph, options: PrepareOptions) -> PreparedStep:
         packing = options.packing or strategy_for(multi_axis=False)
-        with compiling_in_parallel():
+        checkpoint = options.checkpoint or (lambda: None)
+        with compiling_in_parallel(checkpoint):
             request_scheduler()
             step = CpuStep(
                 self, program := Program(graph, Context(self.threads, packing, profile=self.profile))
             )
-            step.interpreted = program.warm(options.checkpoint or (lambda: None))
+            step.interpreted = program.warm(checkpoint)
             self.started_pool()
         return step
 

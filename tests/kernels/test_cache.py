@@ -3,12 +3,14 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from nnsched.kernels.cpu.native.loops import Timer, start_timer
-from nnsched.kernels.simd import cache, compiler, kernel, target
+from nnsched.kernels.simd import builders, cache, compiler, kernel, target
 from nnsched.kernels.simd.kernel import Kernel
 
 
@@ -120,10 +122,10 @@ def test_processes_fill_one_cache_together_and_only_those_without_builders_impor
 
 ABANDONED = """
 import asyncio, nnsched
-from nnsched.kernels.simd import builders, kernel
+from nnsched.kernels.simd import builders
 
 builders._PROGRAM, pool = "import time; time.sleep(600)", builders.Builders()
-kernel.Builders = lambda: pool
+builders.Builders = lambda: pool
 
 async def main():
     b = nnsched.ModelBuilder()
@@ -142,6 +144,52 @@ asyncio.run(main())
 
 def test_cancelling_a_compilation_ends_its_builders(folder):
     assert start(ABANDONED).communicate(timeout=90)[0] == "well\n"
+
+
+LEFT_RUNNING = """
+import threading, time
+from functools import partial
+from nnsched.kernels.simd.builders import Builders
+
+def build():
+    threading.main_thread().join()
+    (pool := Builders()).submit("quick", partial(bytes, 1))
+    print(pool.result("quick", lambda: None))
+    pool.close()
+
+Builders().submit("slow", partial(input, ""))  # It waits for as long as its parent lives.
+threading.Thread(target=build).start()
+"""
+
+
+def test_builders_work_after_the_main_thread_has_ended_and_do_not_hold_up_the_exit():
+    assert start(LEFT_RUNNING).communicate(timeout=90)[0] == "b'\\x00'\n"
+
+
+def test_compilations_that_overlap_share_their_builders(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('This looks like a long pickle', flush=True)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    shared, pause = builders.SharedBuilders(), lambda: None
+    with shared.borrowed() as first:
+        with shared.borrowed() as second:
+            second.submit("pid", os.getpid)
+        first.submit("pid", os.getpid)
+        pid = first.result("pid", pause)
+        os.kill(pid, 0)
+        first.submit("fails", partial(int, "x"))
+        assert (first is second, first.result("fails", pause)) == (True, None)
+        first.submit("next", partial(bytes, 2))
+        assert first.result("next", pause) == bytes(2)
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
+    with shared.borrowed() as later:
+        assert later is not first
+
+
+def test_a_cache_that_cannot_be_trimmed_is_still_written(folder):
+    with mock.patch.object(type(cache.FILES), "trim", side_effect=PermissionError):
+        cache.write("kernel", b"code")
+    assert cache.read("kernel") == b"code"
 
 
 @pytest.mark.parametrize("back_end", ["cpu", "cuda"])

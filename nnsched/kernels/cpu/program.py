@@ -231,7 +231,7 @@ class Program:
         while not self._context.lock.acquire(timeout=0.002):
             pause()
         try:
-            with compiling_in_parallel():
+            with compiling_in_parallel(pause):
                 yield
         finally:
             self._context.lock.release()

@@ -7,10 +7,12 @@ import pickle
 import queue
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable
-from concurrent import futures
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 from nnsched.core.cores import usable_cores
@@ -20,17 +22,21 @@ _MOST_PROCESSES = 8
 _QUIET_SECONDS = 1.5
 _PROGRAM = """
 import pickle, sys, types
+print("\\nready", flush=True)
+answers, sys.stdout = sys.stdout.buffer, sys.stderr
 sys.path[:], folder = pickle.load(sys.stdin.buffer)
 sys.modules["nnsched"] = package = types.ModuleType("nnsched")  # The runtime is not needed here.
 package.__path__ = [folder]
-answers, sys.stdout = sys.stdout.buffer, sys.stderr
+answer = None
 while True:
-    pickle.dump(pickle.load(sys.stdin.buffer)(), answers)
+    pickle.dump(answer, answers)
     answers.flush()
+    answer = pickle.load(sys.stdin.buffer)()
 """
 
 Build = Callable[[], bytes | None]
 """It is pickled to a process, and gives object code there."""
+Process = subprocess.Popen[bytes]
 
 
 def can_start() -> bool:
@@ -39,48 +45,68 @@ def can_start() -> bool:
 
 
 class Builders:
-    """Starts a process only when there is work for it. `close` ends them all, even in the midst of that."""
+    """Starts a process only when there is work for it. `close` ends them all, even in the midst of that.
+
+    A daemon thread serves each. Those of `ThreadPoolExecutor` would hold up the interpreter's exit until
+    all the work was done, and it refuses work once the main thread has ended.
+    """
 
     def __init__(self) -> None:
-        self._threads = futures.ThreadPoolExecutor(min(usable_cores(), _MOST_PROCESSES), "nnsched compile")
-        self._results: dict[str, futures.Future[bytes | None]] = {}
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._idle = queue.SimpleQueue[subprocess.Popen[bytes]]()
+        self._lock = threading.Lock()
+        self._results: dict[str, Future[bytes | None]] = {}
+        self._work = queue.SimpleQueue[tuple[Build, Future[bytes | None]] | None]()
+        self._threads: list[threading.Thread] = []
+        self._processes: list[Process] = []
         self._begun, self._shown, self._is_closed = time.monotonic(), "", False
 
+    @cached_property
+    def _most_processes(self) -> int:
+        return min(usable_cores(), _MOST_PROCESSES)
+
     def submit(self, name: str, build: Build) -> None:
-        if name not in self._results:
-            self._results[name] = self._threads.submit(self._ask, build)
+        with self._lock:
+            if name in self._results:
+                return
+            if len(self._threads) < min(self._unfinished() + 1, self._most_processes):
+                (thread := threading.Thread(target=self._serve, name="nnsched compile", daemon=True)).start()
+                self._threads.append(thread)
+            self._work.put((build, self._results.setdefault(name, Future())))
 
     def result(self, name: str, pause: Callable[[], None]) -> bytes | None:
         """None if the process failed in any way. `pause` may raise, to give up."""
-        while futures.wait([self._results[name]], 0.01).not_done:
+        while wait([self._results[name]], 0.01).not_done:
             pause()
             if time.monotonic() > self._begun + _QUIET_SECONDS:
-                done = sum(each.done() for each in self._results.values())
-                self._show(f"nnsched is compiling kernels for its cache: {done} of {len(self._results)}")
-        return None if self._results[name].exception() else self._results[name].result()
+                with self._lock:
+                    total, left = len(self._results), self._unfinished()
+                self._show(f"nnsched is compiling kernels for its cache: {total - left} of {total}")
+        return self._results[name].result()
 
-    def _ask(self, build: Build) -> bytes | None:
-        request = pickle.dumps(build)
-        try:
-            process = self._idle.get_nowait()
-        except queue.Empty:
-            request = pickle.dumps((sys.path, str(Path(__file__).parents[2]))) + request
-            command = [sys.executable, "-P", "-c", _PROGRAM]
-            process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-            )
-            self._processes.append(process)
-        if self._is_closed:
-            return None
-        assert process.stdin
+    def _unfinished(self) -> int:
+        return sum(not each.done() for each in self._results.values())
+
+    def _serve(self) -> None:
+        process = None
+        while (work := self._work.get()) and not self._is_closed:
+            build, result = work
+            try:
+                process = process or self._start()
+                result.set_result(_answer(process, build))
+            except Exception:
+                process = None
+                result.set_result(None)
+
+    def _start(self) -> Process:
+        command = [sys.executable, "-P", "-c", _PROGRAM]
+        process = Process(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        self._processes.append(process)
+        if self._is_closed:  # `close` may have missed it.
+            process.kill()
         assert process.stdout
-        process.stdin.write(request)
-        process.stdin.flush()
-        code: bytes | None = pickle.load(process.stdout)
-        self._idle.put(process)
-        return code
+        if b"ready\n" not in process.stdout:  # This skips whatever a site's start-up code has printed.
+            raise EOFError
+        _answer(process, (sys.path, str(Path(__file__).parents[2])))
+        return process
 
     def _show(self, line: str) -> None:
         """On a terminal only, and in place."""
@@ -90,11 +116,52 @@ class Builders:
 
     def close(self) -> None:
         self._is_closed = True
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for _ in self._threads:
+            self._work.put(None)
         for process in list(self._processes):
             process.kill()
-        self._threads.shutdown()
+        for thread in self._threads:
+            thread.join()
         for process in self._processes:
             with suppress(OSError), process:
                 process.kill()
         self._show("")
+
+
+def _answer(process: Process, request: object) -> bytes | None:
+    assert process.stdin
+    assert process.stdout
+    process.stdin.write(pickle.dumps(request))
+    process.stdin.flush()
+    answer: bytes | None = pickle.load(process.stdout)
+    return answer
+
+
+class SharedBuilders:
+    """Lends one `Builders` to all the compilations that overlap, and closes it after the last.
+
+    With one each, they would compile the same kernels, in many times as many processes as there are cores.
+    """
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """For the child of a fork, which has none of the threads."""
+        self._lock, self._users = threading.Lock(), 0
+        self._builders: Builders | None = None
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Builders]:
+        with self._lock:
+            self._users += 1
+            builders = self._builders = self._builders or Builders()
+        try:
+            yield builders
+        finally:
+            with self._lock:
+                self._users -= 1
+                if is_last := not self._users:
+                    self._builders = None
+            if is_last:
+                builders.close()

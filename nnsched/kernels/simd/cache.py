@@ -9,6 +9,7 @@ import hashlib
 import logging
 import os
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -49,7 +50,8 @@ def read(name: str) -> bytes | None:
 @cache
 def _trim_once(place: Path) -> None:
     """Listing thousands of files takes as long as compiling a kernel, and one process adds only a few MB."""
-    FILES.trim(place)
+    with suppress(OSError):  # Other users' files may be beyond reach, and ours can still be written.
+        FILES.trim(place)
 
 
 def write(name: str, code: bytes) -> None:

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
@@ -19,12 +19,21 @@ from llvmlite import binding
 
 from nnsched.kernels.simd import cache as disk
 from nnsched.kernels.simd import compiler, target
-from nnsched.kernels.simd.builders import Builders, can_start
+from nnsched.kernels.simd.builders import Builders, SharedBuilders, can_start
 
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 atexit.register(_lock.acquire)  # LLVM must not be torn down under a thread that is compiling.
-_builders: ContextVar[Builders | None] = ContextVar("builders", default=None)
+_shared = SharedBuilders()
+os.register_at_fork(after_in_child=_shared.reset)
+
+
+class _Compilation(NamedTuple):
+    builders: Builders
+    pause: Callable[[], None]
+
+
+_compilation: ContextVar[_Compilation | None] = ContextVar("compilation", default=None)
 
 
 class Call(NamedTuple):
@@ -72,17 +81,17 @@ class Function:
         self._code = disk.read(self._symbol)
 
     def request(self) -> None:
-        if not (self._address or self._code) and (builders := _builders.get()):
+        if not (self._address or self._code) and (compilation := _compilation.get()):
             names = self._make.__module__, self._make.__name__, self._symbol
-            builders.submit(self._symbol, partial(_built, *names, self._record, self._variant))
+            compilation.builders.submit(self._symbol, partial(_built, *names, self._record, self._variant))
 
     def address(self, pause: Callable[[], None] = lambda: None) -> int:
         """Waits for its code, and loads that. `pause` may raise, to give up."""
         if self._address:
             return self._address
-        if not self._code and (builders := _builders.get()):
+        if not self._code and (compilation := _compilation.get()):
             self.request()
-            self._code = builders.result(self._symbol, pause)
+            self._code = compilation.builders.result(self._symbol, compilation.pause)
         pause()
         with _lock:
             if not self._address:
@@ -106,20 +115,21 @@ def _built(module: str, name: str, symbol: str, record: type, variant: tuple[Has
 
 
 @contextmanager
-def compiling_in_parallel() -> Iterator[None]:
+def compiling_in_parallel(pause: Callable[[], None]) -> Iterator[None]:
     """Other processes compile the kernels that are named in here. What they fail at, this one compiles.
 
-    A process that has done that once has paid for numba's start, which each of them would pay again.
+    `pause` is called while it waits for them, and may raise to give up. A process that has compiled a
+    kernel itself starts no others: it has paid for numba's start, which each of them would pay again.
     """
-    if _builders.get() or "nnsched.kernels.simd.bridge" in sys.modules or not can_start():
+    if _compilation.get() or "nnsched.kernels.simd.bridge" in sys.modules or not can_start():
         yield
         return
-    with closing(Builders()) as builders:
-        token = _builders.set(builders)
+    with _shared.borrowed() as builders:
+        token = _compilation.set(_Compilation(builders, pause))
         try:
             yield
         finally:
-            _builders.reset(token)
+            _compilation.reset(token)
 
 
 def sources_of(kernels: Path) -> list[Path]:
