@@ -19,7 +19,7 @@ _LEAST_ROOM = 64
 
 
 def kept_pairs(code: Code, carried: Mapping[int, int]) -> list[InPlace]:
-    """Those that are carried. The growing ones share their room, so all of them are kept or none."""
+    """The code's in-place pairs that are carried. Those that grow share one room, so all are kept or none."""
     pairs = [each for each in code.in_place if carried.get(each.output) == each.input]
     if any(each.axis is not None for each in set(code.in_place).difference(pairs)):
         return [each for each in pairs if each.axis is None]
@@ -42,7 +42,7 @@ class Store:
 
     A run writes rows beyond those of the state that it began from, which that state does not see. Whatever
     else it overwrites goes to the journal first. Most runs find all in place and touch no array from
-    Python, which matters because a model's weights have just emptied every cache.
+    Python. That would be slow, since a model's weights have just displaced them from the processor's caches.
     """
 
     def __init__(self, pairs: Sequence[InPlace], inputs: Sequence[Any], room: int) -> None:

@@ -321,3 +321,19 @@ async def test_undoing_a_run_touches_only_the_caches_that_are_kept(cpu, rng, kin
     (kept,) = await burst.run(rows, 0, position(kind, 0), given, outputs=["keys"], **SUBMITTED)
     assert (out == 7).all()
     assert not kept[:, :, 2:].any()
+
+
+async def test_a_pending_input_of_unknown_shape_is_checked_beside_kept_state(cpu):
+    b = ModelBuilder()
+    x, past = b.input("x", (4,)), b.input("past", (300,))
+    net = await cpu.compile(b.build(y=b.neg(x), same=b.reshape(past, shape=(300,))))
+    b = ModelBuilder()
+    x = b.input("x", (5,))
+    positives = await cpu.compile(b.build(b.gather_nd(x, b.where(b.greater(x, 0.0)))))
+    with net.burst({"same": "past"}, outputs=["y"]) as burst:
+        for _ in range(2):
+            (y,) = await burst.run(positives.start(floats(1, 2, 0, 3, 4)).outputs[0])
+            assert y.tolist() == [-1, -2, -3, -4]
+        assert burst._state.kept
+        with pytest.raises(BadDataError, match=r"input 'x' takes shape \[4\], not \[2\]"):
+            await burst.run(positives.start(floats(1, 2, 0, 0, 0)).outputs[0])

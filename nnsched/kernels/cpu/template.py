@@ -96,7 +96,7 @@ class Template:
 
 
 _PROLOGUE = Script(0, REGISTERS, SCRATCH, 0)
-"""While it runs, it is itself the buffer that otherwise stands for none."""
+"""The prologue's code is at the start of buffer 0, which at other times stands for a null address."""
 
 
 @cache

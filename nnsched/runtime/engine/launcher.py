@@ -117,7 +117,9 @@ class Launcher:
         if config.deadline is not None:
             self.services.alarms.set(config.deadline, run.expire, unless=run.fence)
         gate = self._gate(run, fences, stored) if fences or config.fenced_timeout < math.inf else ()
-        if layout is None or (not arguments.are_plain and any(map(is_strided, inputs))):
+        # A run on kept state has a layout from the start, but its pending inputs must still be checked.
+        is_unsized = fences and not all(map(is_sized, arguments.inputs))
+        if layout is None or is_unsized or (not arguments.are_plain and any(map(is_strided, inputs))):
             run.then([*turn, *gate], partial(self._walk_late, run, arguments, inputs, stored), run.fence)
         else:
             frame = Frame(run, main, layout, inputs, outputs, gate, run.fence)
