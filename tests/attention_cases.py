@@ -97,6 +97,18 @@ def spans(queries):
     yield case([query, key, value], expected, spans=pairs.astype(np.int32))
 
 
+def bands(queries):
+    """Masks of zeros between excluded ends, as windows are, but for a gap or another number in one row."""
+    query, key, value = operands(queries)
+    for low, odd in itertools.product([-np.inf, LOWEST], [0, 1.5, -np.inf]):
+        mask = np.where(np.tri(queries, KEYS, 11) - np.tri(queries, KEYS, 2), 0, low)
+        mask[-1, queries + 5] = odd
+        yield case([query, key, value, mask], spelt_out(query, key, value, mask))
+    mask, expected = np.where(np.arange(KEYS) == 9, 0, LOWEST), np.delete(value, 9, 2).mean(2, keepdims=True)
+    query[..., 0], key[:, :, 9, 0] = 1, -np.inf  # The only key that is seen scores below the excluded ones.
+    yield case([query, key, value, mask], expected.repeat(queries, 2))
+
+
 def wholly_masked_rows(queries):
     query, key, value = operands(queries)
     mask, expected = np.zeros((queries, 1)), spelt_out(query, key, value)
@@ -124,6 +136,7 @@ CASES = [
     excluded_keys,
     causality,
     spans,
+    bands,
     wholly_masked_rows,
     nans_that_no_mask_excludes,
 ]

@@ -43,6 +43,8 @@ class Decoder:
     """How many keys a query sees, its own included. The last two forms have none."""
     packed: bool = True
     """Whether GenAI's form makes the query, key and value in one product."""
+    dynamo: bool = False
+    """Whether reshapings read their extents from other tensors, as PyTorch's newer exporter has them do."""
 
     @property
     def carry(self):
@@ -192,10 +194,13 @@ class _Writer:
                 else [node("MatMul", x, each) for each in matrices]
             )
             return self.grouped(parts, pasts, presents)
-        query, key, value = (
-            node(
-                "Transpose", node("Reshape", node("MatMul", x, each), [0, 0, -1, d.depth]), perm=[0, 2, 1, 3]
+        split = [0, 0, -1, d.depth]
+        if d.dynamo:
+            split = node(
+                "Concat", self.extent("position_ids", [0]), self.extent("input_ids", [1]), split[2:], axis=0
             )
+        query, key, value = (
+            node("Transpose", node("Reshape", node("MatMul", x, each), split), perm=[0, 2, 1, 3])
             for each in matrices
         )
         query, key = self.rotated(query), self.rotated(key)
@@ -246,6 +251,9 @@ class _Writer:
         if d.heads == d.key_heads:
             return x
         batch, length = self.extent(x, [0]), self.extent(x, [2])
+        if d.dynamo:
+            batch = self.extent("position_ids", [0])
+            length = node("Add", self.extent("input_ids", [1]), self.extent("past_key_values.0.key", [2]))
         groups = node("Concat", batch, [d.key_heads, d.heads // d.key_heads], length, [d.depth], axis=0)
         heads = node("Concat", batch, [d.heads], length, [d.depth], axis=0)
         return node("Reshape", node("Expand", node("Unsqueeze", x, [2]), groups), heads)

@@ -13,12 +13,14 @@ from tests.fakes import model_of
 from tests.kernels.guarded import check, random_values, run_guarded, table_of
 
 LANES, BLOCK, FEW = target.current().lanes, block_queries(), few_queries()
+NEEDS_FLOAT16 = pytest.mark.skipif(not target.current().has_float16, reason="the processor cannot convert it")
+FLOATS = ["float32", pytest.param("float16", marks=NEEDS_FLOAT16)]
 
 
-def attention(queries, keys, depth, value_depth, mask=None, **attrs):
+def attention(queries, keys, depth, value_depth, mask=None, dtype="float32", **attrs):
     b, heads = ModelBuilder(), 3
     shapes = (2, queries, heads * depth), (2, keys, heads * depth), (2, keys, heads * value_depth), mask
-    inputs = [b.input(f"x{at}", shape) for at, shape in enumerate(shapes) if shape is not None]
+    inputs = [b.input(f"x{at}", shape, dtype) for at, shape in enumerate(shapes) if shape is not None]
     return b.build(b.attention(*inputs, heads=heads, scale=depth**-0.5, **attrs))
 
 
@@ -61,11 +63,21 @@ def test_layer_normalization(length, has_bias):
 
 
 @pytest.mark.parametrize("queries", [1, BLOCK + 1])
+@NEEDS_FLOAT16
+def test_attention_in_float16(queries):
+    for keys, depth, value_depth in (7, 4, 3), (70, 33, 81):
+        for mask in None, (2, 1, 1, keys), (queries, keys), (2, 3, queries, 1):
+            model = attention(queries, keys, depth, value_depth, mask, "float16", causal=mask is None)
+            check(model, threads=2)
+    assert [each.kind for each in prepared(model.graph).operations] == ["ATTENTION"]
+
+
+@pytest.mark.parametrize("queries", [1, BLOCK + 1])
 def test_attention_with_capped_scores(queries):
     check(attention(queries, LANES + 1, 8, 8, (queries, LANES + 1), softcap=0.7))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_rms_normalization(dtype):
     for row in (1,), (LANES - 1,), (LANES,), (LANES + 1,), (3, 100):
         b = ModelBuilder()
@@ -75,7 +87,7 @@ def test_rms_normalization(dtype):
         )
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_rotary_embedding(interleaved, dtype):
     for width, kept in (2, 0), (LANES, LANES + 1), (2 * LANES, 0), (4 * LANES + 2, 1):

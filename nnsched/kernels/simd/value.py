@@ -186,6 +186,11 @@ def first_lane(vector: Value) -> Value:
     return Value(builder().extract_element(vector.ir, I32(0)))
 
 
+def lane_numbers() -> Value:
+    lanes = target.current().lanes
+    return Value(ir.VectorType(I32, lanes)(list(range(lanes))))
+
+
 def lanes_below(count: Value, lanes: int | None = None) -> Value:
     """A mask of the first `count` lanes. The count may be out of range, either way."""
     lanes = lanes or target.current().lanes

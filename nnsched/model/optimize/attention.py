@@ -3,32 +3,40 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nnsched.model.optimize.extents import broadcast, exact_quotient, product
+from nnsched.model.optimize.extents import Dim, broadcast, exact_quotient, product
 from nnsched.model.optimize.formulas import scalar, scaling
-from nnsched.model.optimize.movement import RESHAPES, expanded, reshaped, squeezed, transposed, with_rank
+from nnsched.model.optimize.movement import (
+    RESHAPES,
+    expanded,
+    reshaped,
+    squeezed,
+    transposed,
+    try_reshaped,
+    with_rank,
+)
 from nnsched.model.optimize.values import Node, Value
 from nnsched.ops.families.transformer import EXCLUDING
 
-_MAX_STEPS = 6
+_MAX_STEPS = 8
 HEADS_SECOND = (0, 2, 1, 3)
 
 
 @dataclass(frozen=True, slots=True)
 class _Scores:
-    """`scale * product`, plus what the steps would make of a product of zero."""
+    """`scale * product` under any cap, plus what the steps would make of a product of zero."""
 
     product: Node
     scale: float
     steps: tuple[tuple[Node, Value], ...] = ()
     """In order, each scaling, addition or selection, with the input by which the scores enter it."""
+    softcap: float = 0.0
 
 
 def attend(
     query: Value, key: Value, value: Value, mask: Value | None, spans: Value | None = None, **attrs: Any
 ) -> Value:
     """Takes and gives [batch, heads, length, depth]. The reordering cancels against the model's own."""
-    unshared = _unrepeated(key), _unrepeated(value)
-    key, value = unshared if unshared[0].dims[1] == unshared[1].dims[1] else (key, value)
+    key, value = _unshared(query, key, value) or (key, value)
     heads, key_heads = query.dims[1], key.dims[1]
     attrs |= {"heads": heads, "key_heads": None if key_heads == heads else key_heads}
     result = query.builder.apply("ATTENTION", *map(_as_stored, (query, key, value)), mask, spans, **attrs)
@@ -40,10 +48,8 @@ def _as_stored(value: Value) -> Value:
     if value.type.rank != 4 or not isinstance(product(value.dims[1::2]), int):
         return value
     batch, heads, length, depth = value.dims
-    if value.made_by(
-        "CONCATENATION", "APPEND_ROWS"
-    ):  # A cache must be read as it is, if it is to grow in place.
-        return value
+    if value.made_by("CONCATENATION", "APPEND_ROWS"):
+        return value  # A cache must be read as it is, if it is to grow in place.
     if heads == 1:
         return squeezed(value, 1)
     if not value.made_by("TRANSPOSE"):
@@ -51,16 +57,36 @@ def _as_stored(value: Value) -> Value:
     return reshaped(transposed(value, HEADS_SECOND), (batch, length, product((heads, depth))))
 
 
-def _unrepeated(value: Value) -> Value:
-    """The heads from before each was repeated for a group of the query's."""
+def _unshared(query: Value, key: Value, value: Value) -> tuple[Value, Value] | None:
+    first, second = (_unrepeated(each, query.dims[0]) for each in (key, value))
+    return (first, second) if first and second and first.dims[1] == second.dims[1] else None
+
+
+def _unrepeated(value: Value, batch: Dim) -> Value | None:
+    """The heads from before each was repeated for a group of the query's, which has this batch.
+
+    PyTorch's newer exporter reads the batch and the length for that from other tensors. They equal the
+    heads' own, unless those are 1, and then attention broadcasts them itself.
+    """
     merging = value.made_by(*RESHAPES)
     if not merging or not (repeating := merging.source.made_by("BROADCAST_TO", "TILE")):
-        return value
+        return None
     before, after = repeating.source.known_dims, merging.source.known_dims
-    if not before or not after or len(after) != 5 or before != (*after[:2], 1, *after[3:]):
-        return value
-    fits = isinstance(after[1], int) and value.dims == (after[0], product(after[1:3]), *after[3:])
-    return squeezed(repeating.source, 2) if fits else value
+    if not before or not after or len(before) != 5 or len(after) != 5 or not isinstance(after[1], int):
+        return None
+    if (before[1], before[2], before[4]) != (after[1], 1, after[4]):
+        return None
+    fits = value.dims[1::2] == (product(after[1:3]), after[4])
+    rows = _stretch(before[0], value.dims[0]), _stretch(before[3], value.dims[2])
+    keeps_batch = before[0] == after[0] or _stretch(batch, value.dims[0]) == batch
+    return squeezed(repeating.source, 2) if fits and rows == after[::3] and keeps_batch else None
+
+
+def _stretch(first: Dim, second: Dim) -> Dim | None:
+    """What two open extents broadcast to."""
+    if isinstance(first, int) or isinstance(second, int):
+        return first if first == second else None
+    return broadcast((first,), (second,))[0]
 
 
 def can_attend(query: Value, key: Value, value: Value) -> bool:
@@ -69,9 +95,27 @@ def can_attend(query: Value, key: Value, value: Value) -> bool:
     return known and key.dims[1] == value.dims[1] and exact_quotient(query.dims[1], key.dims[1]) is not None
 
 
+def _revisited(node: Node) -> Value:
+    """Transpositions may have sunk as far as its inputs, or have cancelled and laid repeated heads bare."""
+    query, *pair = node.operands[:3]
+    heads = node["key_heads"] or node["heads"]
+    key, value = (_by_head(each, heads) for each in pair)
+    if key and value and (unshared := _unshared(query, key, value)):
+        return node.redone(*map(_as_stored, (query, *unshared)), key_heads=unshared[0].dims[1])
+    return node.redone(*map(_as_stored, (query, *pair)))
+
+
+def _by_head(value: Value, heads: int | Value) -> Value | None:
+    if value.type.rank != 3 or not isinstance(heads, int):
+        return value if value.type.rank == 4 else None
+    depth = exact_quotient(value.dims[2], heads)
+    split = try_reshaped(value, (*value.dims[:2], heads, depth)) if depth else None
+    return split and transposed(split, HEADS_SECOND)
+
+
 def attention(node: Node) -> Value | None:
-    if node.kind == "ATTENTION":  # Transpositions may have sunk as far as its inputs.
-        return node.redone(*map(_as_stored, node.operands[:3]))
+    if node.kind == "ATTENTION":
+        return _revisited(node)
     if node.kind != "BATCH_MATMUL" or node["adj_x"] or node["adj_y"] or not node.types[0].kind.is_float:
         return None
     weights, value = node.operands
@@ -92,28 +136,32 @@ def attention(node: Node) -> Value | None:
     if rank == 3:  # The heads are part of the batch.
         query, key, value = (expanded(each, 1) for each in (query, key, value))
         mask = mask and expanded(with_rank(mask, 3), 1)
-    query, key, value = map(_with_known_heads, (query, key, value))
+    query, key, value = map(with_known_heads, (query, key, value))
     if not can_attend(query, key, value) or key.dims[1] not in (1, query.dims[1]):
         return None
     if mask and query.dims[1] == 1 and mask.dims[-3:-2] not in ((), (1,)):  # It may make more heads.
         return None
-    result = attend(query, key, value, mask, scale=scale, nan_to_zero=unguarded is not weights)
+    result = attend(
+        query, key, value, mask, scale=scale, softcap=scores.softcap, nan_to_zero=unguarded is not weights
+    )
     return result if rank == 4 else reshaped(result, (result.dims[0], *result.dims[2:]))
 
 
-def _with_known_heads(value: Value) -> Value:
+def with_known_heads(value: Value) -> Value:
     """For heads that were split off as -1, beside a batch and a length that were read from another tensor.
 
     Should those turn out to differ from the rows' own, the reshaping is an error, never a wrong result.
     """
-    if isinstance(value.dims[1], int) or not (split := transposed(value, HEADS_SECOND).made_by("RESHAPE")):
+    if isinstance(value.dims[1], int) or not isinstance(depth := value.dims[3], int):
         return value
-    (batch, _, length, depth), rows = value.dims, split.source
-    heads = exact_quotient(rows.dims[2], depth) if rows.type.rank == 3 else None
-    if not isinstance(heads, int) or not all(map(value.builder.can_read, (batch, length, depth))):
+    split = source = transposed(value, HEADS_SECOND)
+    while step := source.made_by("ROTARY_EMBEDDING", "RMS_NORMALIZATION", "LAYER_NORMALIZATION"):
+        source = step.source
+    node = source.made_by("RESHAPE")
+    heads = exact_quotient(node.source.dims[2], depth) if node and node.source.type.rank == 3 else None
+    if not isinstance(heads, int):
         return value
-    shape = value.builder.vector((batch, length, heads, depth))
-    return transposed(rows.apply("RESHAPE", shape=shape), HEADS_SECOND)
+    return transposed(split.apply("RESHAPE", shape=(0, 0, heads, depth), copy_zeros=True), HEADS_SECOND)
 
 
 def _unguarded(weights: Value) -> Value:
@@ -132,6 +180,15 @@ def _scores(value: Value, scale: float, steps: int) -> _Scores | None:
         return _Scores(node, scale)
     if not steps or value.uses > 1 or not (node := value.node):
         return None
+    if node.kind == "TANH":
+        inner_scores = _scores(node.source, scale, steps - 1) if scale > 0 else None
+        if (
+            not inner_scores
+            or inner_scores.softcap
+            or not all(scaling(each) for each, _ in inner_scores.steps)
+        ):
+            return None
+        return _Scores(inner_scores.product, inner_scores.scale, softcap=scale)
     ways = []
     if scaled := scaling(node):
         ways = [scaled] if scaled[1] > 0 else []
@@ -166,4 +223,6 @@ def _unscaled(value: Value) -> tuple[Value, float]:
         return scaled
     if (node := value.made_by("TRANSPOSE")) and (scaled := scaling(node.source.node)):
         return transposed(scaled[0], node["perm"]), scaled[1]
+    if (node := value.made_by(*RESHAPES)) and (scaled := scaling(node.source.node)):
+        return node.redone(scaled[0]), scaled[1]
     return value, 1.0

@@ -6,7 +6,7 @@ from itertools import count
 import numpy as np
 
 from nnsched.graph.types import Kind
-from nnsched.model.optimize.extents import Dim, exact_quotient, product, total, unknown
+from nnsched.model.optimize.extents import Dim, broadcast, exact_quotient, product, total, unknown
 from nnsched.model.optimize.values import Items, Node, Value
 from nnsched.ops.calls import make_call
 from nnsched.ops.reference import run_call
@@ -35,6 +35,9 @@ def items_of(node: Node, output: Value) -> Items | None:
     lists = [value.items for value in node.operands if value.items is not None]
     if not lists or len(lists) < len(node.operands) or node.attrs.get("activation"):
         return None
+    if node.kind == "BROADCAST_ARGS":
+        shapes = [tuple(item for item in items if item is not None) for items in lists]
+        return broadcast(*shapes) if shapes == lists else None
     if node.kind == "CAST":
         fits = all(not isinstance(item, int) or abs(item) < 2**31 for item in lists[0])
         return lists[0] if fits and type_.kind in (Kind.INT32, Kind.INT64) else None

@@ -15,7 +15,8 @@ VARIANTS = [
     Decoder("genai", packed=False, window=3, key_heads=1),
     Decoder("optimum", window=3, key_heads=1),
     Decoder("merged", key_heads=4),
-    Decoder("standard", key_heads=1),
+    Decoder("optimum", dynamo=True),
+    Decoder("standard", key_heads=1, dynamo=True),
 ]
 
 
@@ -33,7 +34,7 @@ def converse(net, decoder, batch, lengths):
         past, cache = past + length, decoder.carried(results)
 
 
-@pytest.mark.parametrize("decoder", VARIANTS, ids=str)
+@pytest.mark.parametrize("decoder", VARIANTS, ids=lambda each: each.form)
 def test_a_conversation_agrees_and_is_lowered_once(decoder):
     with nnsched.Runtime() as runtime:
         net = runtime.compile_sync(nnsched.load(decoder.file))
@@ -43,7 +44,9 @@ def test_a_conversation_agrees_and_is_lowered_once(decoder):
         converse(net, decoder, 3, [4, 1, 1])
 
 
-@pytest.mark.parametrize("decoder", [each for each in VARIANTS if each.form in GROWING_FORMS], ids=str)
+@pytest.mark.parametrize(
+    "decoder", [each for each in VARIANTS if each.form in GROWING_FORMS], ids=lambda each: each.form
+)
 def test_the_cache_is_its_past_with_more_rows_and_only_attention_reads_it(decoder):
     graph = nnsched.load(decoder.file).graph
     graph = graph.operations[-1].attrs["then_branch"] if decoder.form == "merged" else graph

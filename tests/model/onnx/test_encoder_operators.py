@@ -1,11 +1,14 @@
 """The operators that ONNX Runtime's optimisers and its dynamic quantiser write."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import nnsched
+from nnsched.kernels.cpu.program import Program
 from tests.model.onnx.one_node import Stored, agrees, one_node
-from tests.onnx_files import agreeing_on_the_cpu, kinds_in, noise, onnx_file
+from tests.onnx_files import agreeing_on_the_cpu, assert_close, kinds_in, noise, onnx_file, session_of
 
 LOWEST = float(np.finfo(np.float32).min)
 
@@ -204,3 +207,22 @@ def test_a_dynamically_quantised_convolution_with_a_bias_in_integers_is_computed
     graph = agreeing_on_the_cpu(file, [noise(2, 3, 7)])
     (layer,) = (each for each in graph.operations if each.kind == "CONV_2D")
     assert graph.tensors[layer.outputs[0]].type.kind.is_float
+
+
+def test_a_fused_encoder_is_lowered_once_for_all_extents():
+    text = """(int32[N, L] words, int32[N, L] mask) => (float[N, L, 8] y) {
+        x, counts = com.microsoft.EmbedLayerNormalization (words, "", table, table, "", scale, scale, mask)
+        a = com.microsoft.Attention <num_heads = 2> (x, qkv, bias, counts)
+        b = com.microsoft.MultiHeadAttention <num_heads = 4, unidirectional = 1> (a, x, x, bias, mask)
+        c = com.microsoft.SkipLayerNormalization (b, x, scale, scale)
+        y = com.microsoft.BiasGelu (c, scale)
+    }"""
+    file = onnx_file(text, table=noise(70, 8), scale=noise(8), qkv=noise(8, 24), bias=noise(24))
+    session = session_of(file)
+    with nnsched.Runtime() as runtime:
+        net = runtime.compile_sync(nnsched.load(file))
+        with mock.patch.object(Program, "_trace", side_effect=AssertionError("a new shape was lowered")):
+            for batch, length in (1, 1), (1, 9), (3, 70), (2, 1):
+                mask = np.int32(np.arange(length) <= integers(0, length, batch, 1))
+                feed = {"words": integers(0, 70, batch, length), "mask": mask}
+                assert_close(net.run_sync(feed)[0], session.run(None, feed)[0], 2e-5)

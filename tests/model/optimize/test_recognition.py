@@ -126,6 +126,8 @@ SCALED = "p = MatMul (q, k) s = Div (p, root) "
         (SCALED + "c = Less (m, half) t = Where (c, s, low) w = Softmax (t)", 1),
         (SCALED + "u = Softmax (s) c = IsNaN (u) z = Sub (one, one) w = Where (c, z, u)", 1),
         (SCALED + "c = Less (m, half) t = Where (c, s, one) w = Softmax (t)", 0),
+        (SCALED + "t = Tanh (s) u = Mul (t, three) v = Add (u, m) w = Softmax (v)", 1),
+        (SCALED + "v = Add (s, m) t = Tanh (v) w = Softmax (t)", 0),
         (SCALED + "t = Mul (s, m) w = Softmax (t)", 0),
         (SCALED + "w = Softmax <axis = 2> (s)", 0),
     ],

@@ -8,7 +8,7 @@ from nnsched.kernels.simd.access import ELEMENTS, load, size_of, store
 from nnsched.kernels.simd.kernel import Kernel
 from nnsched.kernels.simd.records import Address
 from nnsched.kernels.simd.staging import staged
-from nnsched.kernels.simd.value import F32, Value, constant, lanes_below, multiply_add, select
+from nnsched.kernels.simd.value import F32, Value, lane_numbers, multiply_add, select
 
 
 class Strides(NamedTuple):
@@ -59,7 +59,7 @@ def rotate(dtype: str, interleaved: bool) -> Callable[[Rotate], None]:
 
         own = read(source, x)
         if interleaved:
-            is_first = lanes_below(constant(1)).pick([lane % 2 for lane in range(lanes)])
+            is_first = (lane_numbers() & 1).equals(0)
             swapped = own.pick([lane ^ 1 for lane in range(lanes)])
             write(x, own, select(is_first, -swapped, swapped))
         else:

@@ -6,19 +6,30 @@ import numpy as np
 
 from nnsched.graph.sizes import divide_up, less, smaller
 from nnsched.graph.types import Extents, Kind
-from nnsched.kernels.cpu.native.attention import Attend, Operand, attend, block_queries, spare_bytes
+from nnsched.kernels.cpu.native.attention import Attend, Operand, Scratch, attend, block_queries, spare_bytes
 from nnsched.kernels.cpu.native.normalize import RootMeanSquare, Standardize, root_mean_square, standardize
 from nnsched.kernels.cpu.native.rotary import Rotate, Strides, rotate
 from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.lowering.coding import dense_strides
-from nnsched.kernels.lowering.sites import Site, all_real
+from nnsched.kernels.lowering.sites import Site, is_real
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.kernel import Call
-from nnsched.ops.families.transformer import EXCLUDING, attention_geometry, attention_strides, normalized_rows
+from nnsched.memory.preference import round_up
+from nnsched.ops.families.transformer import (
+    EXCLUDING,
+    Attention,
+    attention_geometry,
+    attention_strides,
+    normalized_rows,
+)
 
 
 def _is_float32(site: Site) -> bool:
     return site.call.output.kind is Kind.FLOAT32
+
+
+def _has_floats(site: Site) -> bool:
+    return is_real(site.call.output)
 
 
 def _layer_normalization(places: Places, site: Site) -> None:
@@ -69,6 +80,10 @@ def _rotary_embedding(places: Places, site: Site) -> None:
     places.assembler.share(count, count * (40 + 4 * depth // target.current().lanes), part)
 
 
+def _can_rotate(site: Site) -> bool:
+    return _has_floats(site) and len(site.call.output.extents) <= 4
+
+
 def _spans(places: Places, site: Site) -> Operand:
     if (index := site.input(4)) is None:
         return Operand(places.assembler.numbers([0, 2**31 - 1]), 0, 0, 0, 4)
@@ -76,25 +91,30 @@ def _spans(places: Places, site: Site) -> Operand:
     return Operand(places[index], batch, 0, row, 4)
 
 
+def _scratch(places: Places, site: Site, shape: Attention) -> Scratch:
+    wide_row = 0 if _is_float32(site) else 4 * round_up(max(shape.depth, shape.value_depth), 16)
+    wide_at = 8 * block_queries()
+    spare_at = wide_at + shape.keys * wide_row
+    start = places.assembler.scratch(spare_at + spare_bytes(shape.keys, shape.depth, shape.value_depth))
+    return Scratch(start, start + wide_at, start + spare_at)
+
+
 def _attention(places: Places, site: Site) -> None:
     call, shape, assembler = site.call, attention_geometry(site.call), places.assembler
-
-    stored = places.as_stored(site)
+    stored, dtype = places.as_stored(site), call.output.dtype
 
     def operand(position: int) -> Operand:
         address = assembler.numbers([0]) if (index := site.input(position)) is None else places[index]
-        return Operand(address, *(4 * stride for stride in attention_strides(stored, position)))
+        return Operand(address, *(dtype.itemsize * stride for stride in attention_strides(stored, position)))
 
     operands = operand(0), operand(1), operand(2), operand(3), _spans(places, site)
-    bounds_bytes = 8 * block_queries()
-    bounds = assembler.scratch(bounds_bytes + spare_bytes(shape.keys, shape.depth, shape.value_depth))
-    scratch = bounds, bounds + bounds_bytes
+    to, scratch = places[site.result], _scratch(places, site, shape)
     group = shape.heads // shape.key_heads
     sizes = shape.heads, group, shape.queries, shape.keys, shape.depth, shape.value_depth
     options = call["scale"], EXCLUDING, call["causal"], call["nan_to_zero"], call["softcap"]
 
     def part(start: int, stop: int) -> list[Call]:
-        return [attend(Attend(start, stop, places[site.result], *operands, *scratch, *sizes, *options))]
+        return [attend(Attend(start, stop, to, *operands, scratch, *sizes, *options), dtype.name)]
 
     blocks, depths = divide_up(shape.queries, block_queries()), shape.depth + shape.value_depth
     for_a_key = smaller(blocks * (depths + 30), shape.queries * (depths // 4 + 4))
@@ -104,9 +124,7 @@ def _attention(places: Places, site: Site) -> None:
 
 RULES = {
     "LAYER_NORMALIZATION": Rule(_layer_normalization, _is_float32),
-    "RMS_NORMALIZATION": Rule(_rms_normalization, all_real),
-    "ROTARY_EMBEDDING": Rule(
-        _rotary_embedding, lambda site: all_real(site) and len(site.call.output.extents) <= 4
-    ),
-    "ATTENTION": Rule(_attention, _is_float32),
+    "RMS_NORMALIZATION": Rule(_rms_normalization, _has_floats),
+    "ROTARY_EMBEDDING": Rule(_rotary_embedding, _can_rotate),
+    "ATTENTION": Rule(_attention, _has_floats),
 }

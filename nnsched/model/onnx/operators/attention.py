@@ -7,7 +7,7 @@ from nnsched.core.errors import require
 from nnsched.graph.types import Kind
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.operators.generation import positions
-from nnsched.model.optimize.attention import HEADS_SECOND, attend, can_attend
+from nnsched.model.optimize.attention import HEADS_SECOND, attend, can_attend, with_known_heads
 from nnsched.model.optimize.extents import exact_quotient, product
 from nnsched.model.optimize.movement import cast, expanded, extent, joined, reshaped, transposed, with_rank
 from nnsched.model.optimize.values import Value
@@ -94,7 +94,7 @@ def _window(op: Operator, name: str) -> int | None:
 
 def _by_head(x: Value, heads: int | None) -> Value | None:
     if x.rank == 4:
-        return x
+        return with_known_heads(x)
     batch, length, width = x.dims
     depth = exact_quotient(width, heads or 0)
     return transposed(reshaped(x, (batch, length, heads, depth)), HEADS_SECOND) if heads and depth else None
