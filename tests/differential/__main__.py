@@ -5,6 +5,7 @@ import gc
 import sys
 import time
 
+import tests.conftest  # noqa: F401  # It has this process compile its own kernels.
 from tests.differential.comparison import FORMATS, disagreement, open_runtimes
 
 

@@ -41,7 +41,9 @@ def test_a_random_call_gives_a_result_or_names_its_fault(signature):
     types = [
         plain_type(np.int32),
         quantized_type(np.uint8, 1.0) if "keys" in signature.inputs else plain_type(np.int32),
-    ]
+    ][: max(signature.outputs or [2])]
+    if signature.name == "UNIQUE_ROWS":
+        types = [plain_type(np.int64)] * 3
     while results < 10 and len(faults) < 3000:
         ranks = [
             signature.ranks.get(name, rng.choice([0, 0, 1, 1, 2, 2, 3, 4])) for name in signature.input_names
@@ -53,7 +55,7 @@ def test_a_random_call_gives_a_result_or_names_its_fault(signature):
             if attr.default is REQUIRED or rng.random() < 0.3
         }
         try:
-            run_all(signature.name, *inputs, to=types[: max(signature.outputs or [2])], **attrs)
+            run_all(signature.name, *inputs, to=types, **attrs)
             results += 1
         except BadDataError as error:
             faults.append(str(error))

@@ -115,4 +115,7 @@ def _is_idle(graph: Graph, operation: Operation, attribute: str) -> bool:
     rank = graph.tensors[operation.outputs[0]].type.rank
     if attribute == "to_scalar":
         return rank not in (0, None)
-    return attribute == "keep_dims" and operation.kind == "FULLY_CONNECTED" and rank == 2
+    if attribute != "keep_dims" or operation.kind != "FULLY_CONNECTED" or rank != 2:
+        return False
+    # Without it, an open depth could be any multiple of the weights', and would be cut into more rows.
+    return (graph.tensors[operation.reads[0]].type.shape or (None,))[-1] is not None

@@ -22,8 +22,18 @@ def test_each_symbol_is_tried_large_and_small():
 
 
 def test_a_named_extent_that_the_weights_fix_is_solved_for():
-    file = onnx_file("(float[N, depth] x) => (y) { y = Mul (x, w) }", w=noise(77))
+    file = onnx_file("(float[N, depth] x) => (y) { y = Concat <axis = 0> (x, w) }", w=noise(3, 77))
     assert nnsched.load(file).graph.likely_shapes == (((2, 77),), ((1, 77),))
+
+
+@pytest.mark.parametrize("kind", ["MatMul", "Gemm"])
+def test_an_open_depth_must_be_that_of_the_weights(kind):
+    file = onnx_file(f"(float[N, depth] x) => (y) {{ y = {kind} (x, w) }}", w=noise(7, 3))
+    with nnsched.Runtime() as runtime:
+        net = runtime.compile_sync(file)
+        assert net.run_sync(noise(2, 7))[0].shape == (2, 3)
+        with pytest.raises(nnsched.BadDataError, match="rows of 7"):
+            net.run_sync(noise(2, 14))
 
 
 def test_shapes_that_a_model_refuses_are_neither_likely_nor_stored():
@@ -76,7 +86,8 @@ def test_loading_leaves_no_cycle_that_would_keep_the_weights_alive():
         builder.build(builder.add(builder.input("x", (3,)), noise(3)))
 
     load_and_build()
-    gc.collect()
+    while gc.collect():  # What an array of objects holds goes only in a later pass.
+        pass
     gc.disable()
     try:
         load_and_build()

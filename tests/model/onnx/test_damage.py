@@ -137,7 +137,7 @@ def test_a_truncated_file_is_refused():
 
 def test_an_unsupported_file_lists_all_that_it_needs():
     file = onnx_file("""(float[2, 2] x, string[1] words) => (a, b, c, d) {
-        a = Det (x)
+        a = TfIdfVectorizer (x)
         b = com.microsoft.Rfft (a)
         c = Cast <to = 14> (x)
         d = LRN <size = 2> (x)
@@ -145,7 +145,7 @@ def test_an_unsupported_file_lists_all_that_it_needs():
     with pytest.raises(nnsched.BadDataError, match="it needs what nnsched does not support") as caught:
         nnsched.load(file)
     needs = [
-        "Det (first in operation 0)",
+        "TfIdfVectorizer (first in operation 0)",
         "com.microsoft.Rfft",
         "string tensors",
         "complex64",
