@@ -42,6 +42,7 @@ from nnsched.kernels.lowering.aliasing import joined_axis
 from nnsched.kernels.lowering.decompositions import DECOMPOSITIONS, decomposed
 from nnsched.kernels.lowering.decompositions.widening import or_widened
 from nnsched.kernels.lowering.epilogues import Item, with_epilogues
+from nnsched.kernels.lowering.in_place import patched_in_place
 from nnsched.kernels.lowering.sites import Site, is_workable, site_of
 from nnsched.kernels.simd.records import BUFFER_SHIFT, Address
 from nnsched.model.optimize.fusion import fused
@@ -194,10 +195,8 @@ def _emit_while(places: Places, site: Site) -> None:
         initial, values[at] = values[at], places[index]
         copy_bytes(assembler, values[at], initial, sizes[at])
     # The body reads the old values while it writes the new, so these need a place of their own.
-    following = [
-        values[at] if body.outputs[at] == body.inputs[at] else assembler.buffer(size)
-        for at, size in enumerate(sizes)
-    ]
+    shared = {at for at in range(len(sizes)) if body.outputs[at] == body.inputs[at]} | patched_in_place(body)
+    following = [values[at] if at in shared else assembler.buffer(size) for at, size in enumerate(sizes)]
     timer, proceed, end = Timer(LOOP_TIMEOUT, assembler.buffer(8)), assembler.buffer(1), Label()
     assembler.command([[start_timer(timer)]], 0)
     head = assembler.place(Label())

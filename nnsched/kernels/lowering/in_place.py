@@ -46,6 +46,19 @@ def in_place_pairs(graph: Graph) -> Iterator[InPlace]:
             yield from [InPlace(at, positions[source], axis)] if uses[index] == 1 + attended[index] else []
 
 
+def patched_in_place(body: Graph) -> set[int]:
+    """The positions of the values that a loop's body only writes a part of, such as the stack of a scan."""
+    uses, writers = body.uses(), {operation.outputs[0]: operation for operation in body.operations}
+    return {
+        at
+        for at, (before, after) in enumerate(zip(body.inputs, body.outputs, strict=False))
+        if (writer := writers.get(after))
+        and writer.kind in _UPDATES
+        and writer.reads[0] == before
+        and uses[before] == body.outputs.count(after) == 1
+    }
+
+
 def _changes_nothing(graph: Graph, operation: Operation) -> bool:
     source, result = graph.types((operation.reads[0], operation.outputs[0]))
     is_copy = (operation.kind in RESHAPES or operation.kind == "CAST") and source.kind is result.kind

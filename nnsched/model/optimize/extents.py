@@ -78,7 +78,7 @@ def _stretched(dims: set[Dim]) -> Dim:
     require(len(known) <= 1, f"the extents {known} do not broadcast")
     if known or len(dims) <= 1:
         return known[0] if known else next(iter(dims), 1)
-    met = {member for dim in dims for member in _members(dim)}
+    met = {member for dim in dims for member in stretched_from(dim)}
     idle = {dim for dim in met if isinstance(cap := _symbol(dim), _Capped) and cap.dim in met}
     members = _Stretch(met - idle)
     if len(members) == 1:
@@ -90,7 +90,8 @@ class _Stretch(frozenset[Dim]):
     """The symbol for what its members broadcast to. Meeting one of them again changes nothing."""
 
 
-def _members(dim: Dim) -> Iterable[Dim]:
+def stretched_from(dim: Dim) -> Iterable[Dim]:
+    """The extents that were broadcast together to make this one, or else just itself."""
     return symbol if isinstance(symbol := _symbol(dim), _Stretch) else [dim]
 
 

@@ -9,6 +9,9 @@ import pytest
 from onnx import TensorProto, helper
 
 import nnsched
+from nnsched.kernels.cpu.context import Context
+from nnsched.kernels.cpu.program import Program
+from nnsched.memory.packing import strategy_for
 from nnsched.ops.reference import run_graph
 from tests.onnx_files import agreeing, agreeing_on_the_cpu, kinds_in, noise, onnx_file
 
@@ -172,3 +175,33 @@ def test_a_merged_decoder_is_also_readied_for_empty_caches():
             else_branch = no () => (e) { e = Exp (x) }>
     }""")
     assert nnsched.load(file).graph.likely_shapes[-1] == ((1, 320), (1, 2, 0, 4), (1,))
+
+
+SCAN = """(float[{0}, 4] start, float[n, {0}, 4] x) => (end, y, z) {{
+    end, y, z = Scan <num_scan_inputs = 1, body = step (state, row) => (next, out, before) {{
+        mixed = MatMul (state, w)
+        sum = Add (mixed, row)
+        next = Tanh (sum)
+        out = Identity (next)
+        before = Neg (state)
+    }}> (start, x)
+}}"""
+
+
+@pytest.mark.parametrize("batch", ["3", "batch"])
+def test_a_scan_writes_its_outputs_in_place_within_one_command_buffer(batch):
+    file = onnx_file(SCAN.format(batch), w=noise(4, 4))
+    agreeing_on_the_cpu(file, *([noise(3, 4), noise(steps, 3, 4)] for steps in (5, 1, 40)))
+    program = Program(nnsched.load(file).graph, Context(1, strategy_for(multi_axis=False)))
+    program.warm()
+    assert program.ready_commands([noise(3, 4), noise(9, 3, 4)])
+
+
+def test_a_loop_that_may_end_early_makes_no_room_for_its_limit():
+    file = onnx_file("""(int64 limit, float x) => (y) <bool yes = {1}, int64 three = {3}> {
+        y = Loop <body = round (int64 at, bool going) => (more, out) {
+            more = Less (at, three)
+            out = Identity (x)
+        }> (limit, yes)
+    }""")
+    agreeing_on_the_cpu(file, [np.array(2**62), np.array(7, "f")])

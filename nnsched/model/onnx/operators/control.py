@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from nnsched.core.errors import require
 from nnsched.graph.graph import Graph
@@ -10,6 +11,7 @@ from nnsched.model.onnx.errors import support
 from nnsched.model.onnx.operator import Converter, Operator
 from nnsched.model.onnx.scope import Scope
 from nnsched.model.onnx.sequences import Item, Packed, all_packed, as_tensor, tensors_of, with_tensors
+from nnsched.model.optimize.extents import stretched_from
 from nnsched.model.optimize.graph_builder import GraphBuilder
 from nnsched.model.optimize.movement import (
     expanded,
@@ -96,7 +98,18 @@ def _looped(
             break
         shapes = kept
     outputs = [number + 1, reshaped(result.proceed, ()), *result.carried]
-    for value in result.scanned:  # Each is piled up flat, beside the shape of the latest.
+    limit = reshaped(count, ()) if count else outer.builder.constant(2**63 - 1)
+    is_counted = count and proceed.number and (result.proceed is going or result.proceed.number)
+    sources = [*zip(initial, carried, strict=True), *scope.captured.items()]
+    stacks = [_blank_stack(limit, each, sources) if is_counted else None for each in result.scanned]
+    for value, stack in zip(result.scanned, stacks, strict=True):
+        if stack:  # The loop then keeps its shapes, so a device can run it whole.
+            state.append(stack)
+            types.append(stack.type)
+            inputs.append(scope.builder.input(stack.type))
+            outputs.append(inputs[-1].apply("UPDATE_ND", reshaped(number, (1,)), value))
+            continue
+        # It is piled up flat, beside the shape of the latest.
         state += [
             outer.builder.constant([], value.kind),
             outer.builder.constant([extent or 0 for extent in _known_shape(value)]),
@@ -104,7 +117,6 @@ def _looped(
         types += [value.type.with_shape((None,)), state[-1].type]
         inputs += map(scope.builder.input, types[-2:])
         outputs += [joined([inputs[-2], reshaped_by(value, (-1,))], 0), shape(value)]
-    limit = reshaped(count, ()) if count else outer.builder.constant(2**63 - 1)
     operands = [*state, limit, *scope.captured]
     inputs += [scope.builder.input(limit.type), *scope.captured.values()]
     condition = _condition(
@@ -113,8 +125,36 @@ def _looped(
     rounds, _, *last = outer.builder.apply_many(
         "WHILE", operands, types, condition=condition, body=scope.builder.finish(inputs, outputs)
     )
-    piles = zip(last[len(initial) :: 2], last[len(initial) + 1 :: 2], result.scanned, strict=True)
-    return [*last[: len(initial)], *(_stacked(rounds, *each) for each in piles)]
+    rest = iter(last[len(initial) :])
+    stacked = (
+        next(rest) if stack else _stacked(rounds, next(rest), next(rest), value)
+        for value, stack in zip(result.scanned, stacks, strict=True)
+    )
+    return [*last[: len(initial)], *stacked]
+
+
+def _blank_stack(rounds: Value, scanned: Value, sources: Sequence[tuple[Value, Value]]) -> Value | None:
+    """Room for a value of every round, if its shape shows in the loop's operands.
+
+    `sources` has each operand, and what stands for it in the body.
+    """
+    places = {
+        dim: (outside, axis)
+        for outside, inside in sources
+        for axis, dim in enumerate(inside.known_dims or ())
+    }
+    extents = [rounds.apply("MAXIMUM", 0)]
+    for dim in scanned.dims:
+        if isinstance(dim, int):
+            extents.append(rounds.like(dim))
+        elif all(each in places for each in stretched_from(dim)):
+            parts = [extent(*places[each]) for each in stretched_from(dim)]
+            extents.append(reduce(lambda a, b: a.test("EQUAL", 1).select(b, a), parts))
+        else:
+            return None
+    zero, type_ = rounds.builder.constant(0, scanned.type.with_shape(())), scanned.type
+    dims = joined([expanded(each, 0) for each in extents], 0)
+    return rounds.builder.apply("FILL", zero, to=type_.with_shape((None, *_known_shape(scanned))), shape=dims)
 
 
 def _known_shape(value: Value) -> tuple[int | None, ...]:
