@@ -1,6 +1,8 @@
 """Times `await net.run(x)` beside LiteRT, interleaved in one process, on one and on two threads.
 
-python -m benchmarks.against_litert [--rounds N] [PART OF A MODEL'S NAME ...]
+python -m benchmarks.against_litert [--rounds N] [PART OF A MODEL'S NAME | FILE.tflite ...]
+
+The wheel of mediapipe 0.10.14 has more models, in mediapipe/modules.
 """
 
 import argparse
@@ -68,7 +70,7 @@ async def measure(model: nnsched.Model, path: Path, rounds: int) -> Array:
 
 
 async def main(names: Sequence[str], rounds: int) -> None:
-    paths = [
+    paths = [Path(name) for name in names if name.endswith(".tflite")] or [
         path
         for path in sorted(models_folder().glob("*.tflite"))
         if not names or any(name in path.name for name in names)

@@ -1,7 +1,9 @@
 """Times `await net.run(x)` beside ONNX Runtime and OpenVINO, interleaved, on one and on two threads.
 
-python -m benchmarks.against_onnx [--rounds N] [PART OF A MODEL'S NAME ...]
+python -m benchmarks.against_onnx [--rounds N] [PART OF A MODEL'S NAME | FILE.onnx ...]
 
+A file gets 128 tokens if it takes integers, and otherwise a picture of 224 by 224. `optimum-cli export onnx`
+makes such files of microsoft/resnet-50 and google/vit-base-patch16-224, for example.
 OpenVINO's optional telemetry is left out by `pip install --no-deps openvino`.
 """
 
@@ -44,6 +46,15 @@ def jobs() -> Iterator[tuple[str, Path, list[Array]]]:
         yield f"MiniLM, {batch} by {length}", hub_models.minilm(), sentences(batch, length)
     quantized = hub_models.minilm("onnx/model_quantized.onnx")
     yield "MiniLM quantized, 1 by 128", quantized, sentences(1, 128)
+    for form in hub_models.MINILM_FORMS:
+        yield f"MiniLM {form}, 1 by 128", hub_models.rewritten_minilm(form), sentences(1, 128)
+    yield "resnet18 QDQ", hub_models.quantized_resnet18(), [noise(1, 3, 224, 224)]
+
+
+def job_for(path: Path) -> tuple[str, Path, list[Array]]:
+    inputs = nnsched.load(path).inputs
+    is_text = inputs[0].dtype.kind == "i"
+    return str(path), path, sentences(1, 128)[: len(inputs)] if is_text else [noise(1, 3, 224, 224)]
 
 
 def onnx_runtime(path: Path, threads: int) -> Callable[..., list[Array]]:
@@ -72,7 +83,7 @@ async def measure(path: Path, inputs: Sequence[Array], threads: int, rounds: int
 async def main(names: Sequence[str], rounds: int) -> None:
     speedups: dict[int, list[float]] = {1: [], 2: []}
     print(f"| {' | '.join(HEADINGS)} |\n|{' --- |' * len(HEADINGS)}")
-    for name, path, inputs in jobs():
+    for name, path, inputs in [job_for(Path(each)) for each in names if each.endswith(".onnx")] or jobs():
         for threads in speedups if not names or any(part in name for part in names) else ():
             ours, *peers = times = await measure(path, inputs, threads, rounds)
             speedup = min(ratio(peer, ours) for peer in peers)

@@ -26,7 +26,9 @@ import nnsched
 from benchmarks.timing import PAUSE_SECONDS, ratio
 from nnsched.devices import CpuDevice
 from nnsched.graph.types import Array
+from nnsched.kernels.cpu.layers.narrowing import narrowest
 from nnsched.kernels.cpu.profile import bytes_per_second
+from nnsched.kernels.simd.access import size_of
 
 PROMPT, LONG_CONTEXT, TOKENS = 256, 2000, 24
 STORY = [6403, 1980, 253, 655, 28, 665, 436, 253, 1838, 8180, 3365, 14176, 30]
@@ -144,12 +146,15 @@ async def filled(contender: Contender, text: Sequence[int]) -> Step:
 
 
 def weight_bytes(path: Path) -> int:
-    """What a token must read. That leaves out tables from which it only takes a row."""
+    """What a token must read, as the CPU keeps it. That leaves out tables from which it only takes a row."""
     graph = nnsched.load(path).graph
     reads = (
         each.reads for each in graph.operations if "GATHER" not in each.kind and "ROTARY" not in each.kind
     )
-    return sum(value.nbytes for at in set().union(*reads) if (value := graph.tensors[at].value) is not None)
+    values = [value for at in set().union(*reads) if (value := graph.tensors[at].value) is not None]
+    return sum(
+        each.size * size_of(narrowest(each)) if each.dtype == np.float32 else each.nbytes for each in values
+    )
 
 
 async def compare(path: Path, threads: int, rounds: int, long_context: bool) -> None:

@@ -3,6 +3,9 @@
 import os
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
 
 
 def minilm(name="onnx/model.onnx"):
@@ -12,20 +15,61 @@ def minilm(name="onnx/model.onnx"):
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", name))
 
 
+def _made_once(repository, name, write):
+    from huggingface_hub import cached_assets_path
+
+    path = cached_assets_path("nnsched", repository) / name
+    if not path.exists():
+        write(unfinished := path.with_suffix(f".{os.getpid()}.part"))
+        unfinished.replace(path)
+    return path
+
+
+MINILM_FORMS = ("fused", "float16", "4-bit")
+
+
+def rewritten_minilm(form):
+    """As ONNX Runtime's own tools save it."""
+
+    def write(path):
+        import onnx
+        from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+        from onnxruntime.transformers.optimizer import optimize_model
+
+        if form == "4-bit":
+            tool = MatMulNBitsQuantizer(str(minilm()), block_size=32, is_symmetric=True, accuracy_level=4)
+            tool.process()
+            model = tool.model
+        else:
+            model = optimize_model(str(minilm()), "bert", num_heads=12, hidden_size=384)
+        if form == "float16":
+            model.convert_float_to_float16()
+        model.topological_sort()
+        onnx.save(model.model, path, "protobuf")
+
+    return _made_once("Xenova--all-MiniLM-L6-v2", f"{form}.onnx", write)
+
+
+def quantized_resnet18():
+    """In QDQ form. It is calibrated on noise, so it serves only for timing."""
+
+    def write(path):
+        from onnxruntime.quantization import QuantType, quantize_static
+
+        feeds = iter([{"image": np.random.default_rng(0).random((1, 3, 224, 224), np.float32)}])
+        reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+        quantize_static(resnet18(), path, reader, per_channel=True, activation_type=QuantType.QUInt8)
+
+    return _made_once("timm--resnet18.a1_in1k", "resnet18_qdq.onnx", write)
+
+
 def resnet18(*, folded=True):
     """timm/resnet18.a1_in1k with any batch size. The first call needs torch and safetensors to export it.
 
     Unless it is `folded`, the file keeps each batch normalisation apart from its convolution.
     """
-    from huggingface_hub import cached_assets_path
-
     name = "resnet18.onnx" if folded else "resnet18_unfolded.onnx"
-    path = cached_assets_path("nnsched", "timm--resnet18.a1_in1k") / name
-    if not path.exists():
-        unfinished = path.with_suffix(f".{os.getpid()}.part")
-        _export_resnet18(unfinished, folded)
-        unfinished.replace(path)
-    return path
+    return _made_once("timm--resnet18.a1_in1k", name, lambda path: _export_resnet18(path, folded))
 
 
 def _export_resnet18(path, folded):
