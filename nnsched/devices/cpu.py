@@ -168,6 +168,7 @@ class CpuStep(BlockingStep):
         return fence is not None
 
     def execute(self, request: Request) -> None:
+        request.waiting_thread = threading.get_ident()
         if (carry := request.carry) and self._run_in_place(request, carry):
             return
 
@@ -228,5 +229,8 @@ def _launch(
     job.priority = request.priority  # It may have risen before there was anybody to tell.
     request.stop.add_callback(stop)
     job.add_callback(leave)
-    workers.submit(job, wait_for)
+    if request.waiting_thread == threading.get_ident() and not wait_for:
+        workers.submit_and_assist(job)
+    else:
+        workers.submit(job, wait_for)
     return job

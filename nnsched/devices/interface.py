@@ -196,6 +196,8 @@ class Request:
     """At level 1000008: such a token for runs whose arguments were bound once."""
     carry: Carry | None = None
     """Only for a step that `keeps_state`."""
+    waiting_thread: int | None = None
+    """The identity of a thread that will only wait for the result. On that one, `submit` may compute."""
 
     def promote(self, priority: Priority) -> None:
         """Raises its priority. Two promotions may arrive in either order, so a lower one is ignored."""
@@ -225,7 +227,7 @@ class PreparedStep(ABC):
 
     @abstractmethod
     def submit(self, request: Request, wait_for: Sequence[Fence]) -> Fence:
-        """Queues a run for when the fences have signalled. Never blocks.
+        """Queues a run for when the fences have signalled. Never blocks, except on `request.waiting_thread`.
 
         The fence returned fails if one of those does, or if `request.stop` comes in time. Once it
         has signalled, either way, the device touches the request's arrays no more. Below feature

@@ -134,6 +134,7 @@ class Net:
         binding: "Binding | None" = None,
     ) -> Result:
         run = Run(self._launcher.admission, self._owner)
+        run.blocks = True
         try:
             self._launch(run, inputs, options, burst, binding)
             if run.was_enqueued:

@@ -1,4 +1,5 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
@@ -151,3 +152,44 @@ def test_the_calling_thread_keeps_its_floating_point_mode(workers):
     b = ModelBuilder()
     assert workers.run_here(table_of(b.build(b.neg(b.input("x", (1,))))), [np.float32([2])]) == [-2]
     assert np.float32(1e-38) / np.float32(100) > 0
+
+
+def assist(workers, table, rounds, **options):
+    outputs = [np.full(shape, -1, dtype) for shape, dtype in table.forms[table.input_count :]]
+    job = Job(table, [*inputs(rounds), *outputs], loop_timeout=60, **options)
+    job.add_callback(lambda _: setattr(job, "reported_on", threading.current_thread()))
+    workers.submit_and_assist(job)
+    return job
+
+
+def test_a_caller_that_assists_reports_its_own_job(workers, table):
+    jobs = [assist(workers, table, rounds) for rounds in range(20)]
+    assert [rounds_done(job) for job in jobs] == list(range(20))
+    # One that loses its core for long leaves its job to a worker.
+    assert any(job.reported_on is threading.current_thread() for job in jobs)
+    assert np.float32(1e-38) / np.float32(100) > 0
+
+
+def test_a_caller_leaves_a_long_job_to_the_workers(workers, table):
+    endless = assist(workers, table, FOREVER, priority=Priority.LOW)
+    assert rounds_done(assist(workers, table, 3)) == 3
+    workers.stop(endless, CancelledError("no longer wanted"))
+    with pytest.raises(CancelledError, match="no longer wanted"):
+        endless.wait_sync(30)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_callers_on_many_threads_each_get_their_own_result(threads):
+    table = table_of(model_with(lambda b, x, y, n: (y, x)), threads=threads)
+    with closing(Workers(threads)) as workers, ThreadPoolExecutor(4) as callers:
+        results = callers.map(lambda rounds: rounds_done(assist(workers, table, rounds)), range(400))
+        assert list(results) == list(range(400))
+
+
+def test_closing_ends_a_job_whose_caller_assists(table):
+    for _ in range(20):
+        with ThreadPoolExecutor(1) as caller:
+            with closing(Workers(1)) as workers:
+                launched = caller.submit(assist, workers, table, FOREVER)
+            with pytest.raises(BadStateError, match="closed"):
+                launched.result().wait_sync(30)

@@ -42,8 +42,8 @@ _FEW_FRAMES, _MANY_FRAMES = 4, 32
 IDLE_FRAME_BYTES = 32 << 20
 _RUNS_REMEMBERED = 32
 _MOST_SPARE_BYTES = 1 << 30
-INLINE_CYCLES = 700_000
-"""Some 0.2 to 0.4 ms. Handing less work to a thread would cost the event loop nearly as much as doing it."""
+INLINE_CYCLES = 1_000_000
+"""Some 0.3 ms, or one task. Handing less to a thread would cost the event loop nearly as much as doing it."""
 _LONGEST_TIMEOUT = 2**32
 """Seconds. In nanoseconds it still fits in a word."""
 
@@ -79,7 +79,7 @@ class CommandBuffer:
     input_count: int
     arena_bytes: int
     scratch_bytes: int
-    """For each thread."""
+    """For each worker, and for a caller that assists them."""
     journal_bytes: int
     """The most that a run writes to a journal, if it is given one."""
     cycles: int
@@ -88,7 +88,7 @@ class CommandBuffer:
 
     @property
     def frame_bytes(self) -> int:
-        return pages.ALIGNMENT + self.arena_bytes + self.code.threads * self.scratch_bytes
+        return pages.ALIGNMENT + self.arena_bytes + (self.code.threads + 1) * self.scratch_bytes
 
     @cached_property
     def argument_bytes(self) -> int:

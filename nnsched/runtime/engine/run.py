@@ -139,6 +139,8 @@ class Run:
     """What it was given, if it is a burst's."""
     carry: Carry | None = None
     """The outputs that only its burst's next run reads, and the state that its step has kept."""
+    blocks = False
+    """Whether its caller's thread has nothing to do but wait for it."""
     shares_carry = False
     """Whether the step is told of `carry`."""
     delivery: Delivery | None = None

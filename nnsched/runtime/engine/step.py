@@ -162,6 +162,8 @@ class StepAttempt:
             request.binding = run.binding
         if run.shares_carry:
             request.carry = run.carry
+        if run.blocks and self._done is run.fence and not staging:
+            request.waiting_thread = run.thread
         if traced := run.fence.record:
             request.timed = Feature.TIMING.exists_at(handle.device.feature_level)
             self._record = StepRecord(self._runner.index, handle.device.name, self._submitted)

@@ -56,8 +56,11 @@ _CLOSED = 1
 ASLEEP, CORE, SEMAPHORE, WORKER_WORDS = 0, 1, 8, 16
 
 # A pool, in words. Its jobs follow. The first is a guest's: a thread that stands in for worker 0.
-JOBS_IN_USE, CLOSING, WORKERS, WORKER_COUNT, SPREADS, REAPER, POOL_WORDS = 0, 1, 2, 3, 4, 8, 24
-"""REAPER is a semaphore, posted for each job that ends while its worker has more to do."""
+JOBS_IN_USE, CLOSING, WORKERS, WORKER_COUNT, SPREADS, ASSISTED, REAPER, POOL_WORDS = 0, 1, 2, 3, 4, 5, 8, 24
+"""ASSISTED is 0, or a job whose caller works on it in place of worker 0, and will report its end.
+
+REAPER is a semaphore, posted for each job that ends while its worker has more to do.
+"""
 TOP_PRIORITY, TOP_SEEN = 16, 17
 
 _PATIENCE = 1_000_000
@@ -66,17 +69,19 @@ _POLLS = 32
 """After so many it offers its core, in case the thread that it waits for is queued behind it."""
 _LONGEST_WAIT = 20_000_000
 """Nanoseconds after which a job that is being passed over gets one task."""
+_LONGEST_ASSISTANCE = 20_000_000
+"""Nanoseconds after which a caller leaves its job to the workers, so that it can handle signals."""
 _LATELY = 200_000_000
 PRIORITY_SHIFT = 61
 """The top bits of a rank are 0 for the highest priority."""
 GUEST = -1
-LAUNCH, RELEASE, STOP = range(3)
+LAUNCH, RELEASE, STOP, ASSIST = range(4)
 
 
 class Shift(NamedTuple):
     pool: int
     number: int
-    """Of the job to steer, or of the worker that serves, or GUEST."""
+    """Of the job to steer or assist, or of the worker that serves, or GUEST."""
     action: int = LAUNCH
 
 
@@ -92,7 +97,8 @@ def _command(job: int, cursor: int) -> int:
 
 @subroutine
 def _wake(pool: int, job: int, wanted: int) -> None:
-    for number in range(int(job == _job(pool, 0)), int64_at(pool, WORKER_COUNT)):
+    has_caller = job == _job(pool, 0) or job == atomic_load(pool + 8 * ASSISTED)
+    for number in range(int(has_caller), int64_at(pool, WORKER_COUNT)):
         worker = int64_at(pool, WORKERS) + 8 * WORKER_WORDS * number
         if wanted > 0 and atomic_load(worker + 8 * ASLEEP) and compare_and_swap(worker + 8 * ASLEEP, 1, 0):
             sem_post(worker + 8 * SEMAPHORE)
@@ -127,7 +133,7 @@ def _most_urgent(pool: int, number: int) -> int:
     for slot in range(int(number == 0), 1 if number == GUEST else atomic_load(pool + 8 * JOBS_IN_USE)):
         job = _job(pool, slot)
         ticket = atomic_load(job + 8 * TICKET)
-        if ticket & 0xFFFFFFFF < ticket >> 32:
+        if ticket & 0xFFFFFFFF < ticket >> 32 and (number or job != atomic_load(pool + 8 * ASSISTED)):
             if best == 0 or int64_at(job, RANK) < int64_at(best, RANK):
                 best, job = job, best
             if job and _pass_over(job):
@@ -162,9 +168,9 @@ def _claim(job: int, worker: int) -> int:
 
 
 @subroutine
-def _perform(job: int, task: int, worker: int) -> None:
+def _perform(job: int, task: int, scratch_number: int) -> None:
     bases = int64_at(job, BASES)
-    scratch = int64_at(bases, SCRATCH >> BUFFER_SHIFT) + worker * int64_at(job, SCRATCH_BYTES)
+    scratch = int64_at(bases, SCRATCH >> BUFFER_SHIFT) + scratch_number * int64_at(job, SCRATCH_BYTES)
     command = _command(job, int64_at(job, CURSOR))
     if int64_at(command, COUNT):
         set_int64(scratch, 0, task - int64_at(command, FIRST_TASK))
@@ -207,12 +213,12 @@ def _following(job: int) -> int:
 
 
 @subroutine
-def _contribute(pool: int, job: int, worker: int) -> bool:
+def _contribute(pool: int, job: int, worker: int, scratch_number: int) -> bool:
     """Does one task if it can get one, and says whether that ended the job."""
     ended = False
     task = _claim(job, worker)
     if task >= 0:
-        _perform(job, task, worker)
+        _perform(job, task, scratch_number)
         if fetch_add(job + 8 * UNFINISHED, -1) == 1:
             cursor = _following(job)
             ended = cursor == int64_at(job, COMMAND_COUNT) or atomic_load(job + 8 * STATUS) != 0
@@ -253,6 +259,29 @@ def _release_successors(pool: int, job: int) -> None:
         _release(pool, successor, atomic_load(job + 8 * STATUS) != 0)
 
 
+@subroutine
+def _assist(pool: int, slot: int) -> int:
+    """Gives the job once it has ended, or 0 if it is left to the workers. Any other job is a reason for that.
+
+    Worker 0 may have chosen this slot while it held an earlier job, so the caller has scratch of its own.
+    """
+    job, start, polls = _job(pool, slot), now(), 0
+    while atomic_load(pool + 8 * ASSISTED) == job:
+        if _contribute(pool, job, 0, int64_at(pool, WORKER_COUNT)):
+            _release_successors(pool, job)
+            atomic_store(pool + 8 * ASSISTED, 0)
+        elif atomic_load(pool + 8 * JOBS_IN_USE) > slot + 1 or now() - start > _LONGEST_ASSISTANCE:
+            if compare_and_swap(pool + 8 * ASSISTED, job, 0):
+                _wake(pool, job, 1)
+                return 0
+        else:
+            pause()
+            polls += 1
+            if _gives_way(pool, job) or polls % _POLLS == 0:
+                yield_core()
+    return job
+
+
 @Kernel
 def steer() -> Callable[[Shift], int]:
     """Launches a job that has been filled in, releases it once, or stops it. Gives how much it waits for."""
@@ -276,11 +305,15 @@ def steer() -> Callable[[Shift], int]:
 def serve() -> Callable[[Shift], int]:
     """A worker returns a job that it ends if it has nothing else to do, and 0 when the pool closes.
 
-    A guest sees its job through.
+    A guest sees its job through, and so does a caller that assists, as far as it may.
     """
 
     def run(p: Shift) -> int:
         mode, guests = flush_denormals(), _job(p.pool, 0)
+        if p.action == ASSIST:
+            ended = _assist(p.pool, p.number)
+            restore_mode(mode)
+            return ended
         worker = 0 if p.number == GUEST else p.number
         own = int64_at(p.pool, WORKERS) + 8 * WORKER_WORDS * worker
         if p.number == GUEST:
@@ -296,7 +329,7 @@ def serve() -> Callable[[Shift], int]:
                     _keep_apart(p.pool, own)
                     looked = now()
                 gives_way = job != guests and _gives_way(p.pool, job)
-                if not _contribute(p.pool, job, worker):
+                if not _contribute(p.pool, job, worker, worker):
                     if gives_way:
                         yield_core()
                     continue
@@ -304,6 +337,8 @@ def serve() -> Callable[[Shift], int]:
                     atomic_store(guests + 8 * ENDED, 1)
                     continue
                 _release_successors(p.pool, job)
+                if compare_and_swap(p.pool + 8 * ASSISTED, job, 0):
+                    continue
                 if _most_urgent(p.pool, p.number):  # Going back to Python could cost 5 ms, for the GIL.
                     atomic_store(job + 8 * ENDED, 1)
                     sem_post(p.pool + 8 * REAPER)

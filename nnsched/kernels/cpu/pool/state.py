@@ -10,6 +10,7 @@ import numpy as np
 from nnsched.kernels.cpu.commands import BufferedFrame, Frame
 from nnsched.kernels.cpu.native import scheduler
 from nnsched.kernels.cpu.native.scheduler import (
+    ASSIST,
     GUEST,
     JOB_WORDS,
     LAUNCH,
@@ -58,7 +59,7 @@ class SchedulerState:
         self._reaper = ctypes.c_void_p(self._address + 8 * scheduler.REAPER)
         for semaphore in (*self._semaphores, self._reaper):
             _libc.sem_init(semaphore, 0, 0)
-        numbers, actions = range(GUEST, max(slots, workers)), (LAUNCH, RELEASE, STOP)
+        numbers, actions = range(GUEST, max(slots, workers)), (LAUNCH, RELEASE, STOP, ASSIST)
         self._shifts = np.array(
             [[Shift(self._address, each, action) for action in actions] for each in numbers]
         )
@@ -100,6 +101,15 @@ class SchedulerState:
 
     def launch(self, slot: int) -> None:
         self._steer(self._shift(slot))
+
+    def launch_for_caller(self, slot: int) -> None:
+        """Wakes one worker fewer. The calling thread must go on to `assist`."""
+        self._words[scheduler.ASSISTED] = self._address + 8 * _job(slot)
+        self.launch(slot)
+
+    def assist(self, slot: int) -> bool:
+        """Works on the job for a while. If it has ended by then, this says so, and no worker reports it."""
+        return bool(self._serve(self._shift(slot, ASSIST)))
 
     def release(self, slot: int) -> None:
         self._steer(self._shift(slot, RELEASE))

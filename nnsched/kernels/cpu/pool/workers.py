@@ -43,6 +43,7 @@ class Workers:
         slots = GUEST_SLOT + 1 + self._per_priority * len(Priority) + _MAX_HELD
         self._state = SchedulerState(slots, threads)
         self._lock, self._guests = threading.Lock(), 0
+        self._assisting = threading.Lock()
         self._free = list(range(GUEST_SLOT + 1, slots))
         self._slotted: dict[int, Job] = {}
         self._admitted: dict[Priority | None, int] = dict.fromkeys((*Priority, None), 0)
@@ -98,6 +99,28 @@ class Workers:
                 self._enqueue(job, chores)
         _do(chores)
 
+    def submit_and_assist(self, job: Job) -> None:
+        """If the pool is idle, this thread then works in one worker's place, which saves two wake-ups.
+
+        It returns when the job has ended, when another arrives, or after some milliseconds.
+        """
+        chores: _Chores = []
+        with self._lock:
+            job.arrival = next(self._arrivals)
+            is_alone = not (self._slotted or self._is_closed) and self._assisting.acquire(blocking=False)
+            if slot := is_alone and self._seat(job, job.priority, chores):
+                self._state.launch_for_caller(slot)
+        if not is_alone:
+            self.submit(job)
+            return
+        try:
+            has_ended = slot and self._state.assist(slot)
+        finally:
+            self._assisting.release()
+        if slot and has_ended:
+            self._reap(slot)
+        _do(chores)
+
     def promote(self, job: Job, priority: Priority) -> None:
         chores: _Chores = []
         with self._lock:
@@ -127,7 +150,8 @@ class Workers:
             jobs = [*self._unheld, *queued, *self._slotted.values()]
         for job in jobs:
             self.stop(job, BadStateError("the CPU device was closed"))
-        self._state.close()
+        with self._assisting:  # A caller may yet leave its job to the workers.
+            self._state.close()
         self._state.wake_reaper()
         if threading.current_thread() not in self._threads:
             for thread in self._threads:
