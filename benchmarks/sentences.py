@@ -1,4 +1,4 @@
-"""MiniLM on sentences of many lengths: a new shape's cost, memory, and the rate of many short requests.
+"""MiniLM on sentences of many lengths: memory, and the rate of many short requests.
 
 python -m benchmarks.sentences
 """
@@ -25,12 +25,6 @@ async def seconds(work: Awaitable[object]) -> float:
     start = time.perf_counter()
     await work
     return time.perf_counter() - start
-
-
-async def new_shapes(net: nnsched.Net) -> None:
-    feeds = [sentences(1, length) for length in range(33, 64)]
-    extra = [await seconds(net.run(*each)) - await seconds(net.run(*each)) for each in feeds]
-    print(f"A new shape's first run takes {1e3 * np.median(extra):.1f} ms more than its second")
 
 
 async def memory(net: nnsched.Net) -> None:
@@ -77,7 +71,6 @@ async def rate(serve: Serve, lengths: range) -> float:
 async def main() -> None:
     async with nnsched.Runtime([CpuDevice(THREADS)], strict=True) as runtime:
         net = await runtime.compile(hub_models.minilm())
-        await new_shapes(net)
         await memory(net)
         batching = await runtime.compile(hub_models.minilm(), max_batch=MAX_BATCH)
         peer, worker = simple_batcher(onnx_runtime(hub_models.minilm(), THREADS))
@@ -86,8 +79,7 @@ async def main() -> None:
             ours, theirs = np.array(rounds).T
             print(
                 f"{lengths[0]} to {lengths[-1]} tokens: {np.median(ours):.0f} requests a second, "
-                f"and ONNX Runtime {np.median(theirs):.0f}; ratio {np.median(ours / theirs):.2f}, "
-                f"and {ours[0] / theirs[0]:.2f} while the shapes were new"
+                f"and ONNX Runtime {np.median(theirs):.0f}; ratio {np.median(ours / theirs):.2f}"
             )
         worker.cancel()
 

@@ -28,6 +28,8 @@ from tests.leaks import resident_bytes
 
 ROUNDS = 5
 MINILM = JOBS["minilm"]
+REPEATED_LENGTHS = 64, 256
+"""Longer texts make longer tasks, and the stream of new shapes soon runs out of short ones."""
 
 
 async def batches(runtime: nnsched.Runtime, folder: Path) -> None:
@@ -49,16 +51,18 @@ async def urgent(runtime: nnsched.Runtime, folder: Path) -> None:
     face = await runtime.compile(models_folder() / "face_detection_f16.tflite")
     detect = partial(face.run, *random_inputs(face), priority=nnsched.Priority.HIGH)
 
-    async def both() -> list[list[float]]:
-        net, feeds, repeated = await runtime.compile(folder / MINILM.file), MINILM.feeds(), sentences(1, 64)
+    async def turns() -> list[list[float]]:
+        net, feeds = await runtime.compile(folder / MINILM.file), MINILM.feeds()
         embed = partial(net.run, priority=nnsched.Priority.LOW)
-        await asyncio.gather(detect(), embed(*repeated))
-        clients = partial(embed, *repeated), lambda: embed(next(feeds))
-        return [(await turn(detect, [client]))[0] for client in clients]
+        repeats = [partial(embed, *sentences(1, length)) for length in REPEATED_LENGTHS]
+        await asyncio.gather(detect(), *(each() for each in repeats))
+        return [(await turn(detect, [client]))[0] for client in (lambda: embed(next(feeds)), *repeats)]
 
-    rounds = [await both() for _ in range(ROUNDS)]
-    old, new = (1e3 * np.percentile(np.concatenate(each), 99) for each in zip(*rounds, strict=True))
-    print(f"Urgent p99: {new:.2f} ms beside new shapes, {old:.2f} beside one shape; ratio {new / old:.2f}")
+    rounds = [await turns() for _ in range(ROUNDS)]
+    new, *others = (1e3 * np.percentile(np.concatenate(each), 99) for each in zip(*rounds, strict=True))
+    print(f"Urgent p99 beside new shapes: {new:.2f} ms")
+    for length, old in zip(REPEATED_LENGTHS, others, strict=True):
+        print(f"Beside {length} tokens again and again: {old:.2f} ms; ratio {new / old:.2f}")
 
 
 async def compiled(runtime: nnsched.Runtime, graph: str, **constants: Array) -> nnsched.Net:
