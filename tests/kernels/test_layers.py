@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -233,6 +234,25 @@ def test_padding_bias_and_residual_fuse():
     y = net.b.add(y, np.arange(40, dtype=np.float32))
     y = net.b.relu(net.b.add(net.b.pad(x, paddings=[[0, 0], [0, 0], [0, 0], [0, 35]]), y))
     assert check(net.b.build(y)).arena_bytes == 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("slopes", [(1,), (1, 1, 38)])
+def test_a_formula_a_residual_and_slopes_fuse(dtype, slopes):
+    net = Layers(dtype)
+    x, slopes = net.input(1, 9, 9, 38), net.rng.uniform(-2, 2, slopes).astype(dtype)
+    for y in net.conv(x, 38), net.depthwise(x, padding="same"), net.conv(x, 38, (3, 3), padding="same"):
+        assert check(net.b.build(net.b.prelu(y, slopes))).arena_bytes == 0
+        assert check(net.b.build(net.b.prelu(net.b.add(net.b.tanh(y), x), slopes))).arena_bytes == 0
+
+
+def test_what_follows_slopes_comes_after_them():
+    net = Layers()
+    x, slopes = net.input(1, 5, 6, 6), np.linspace(-1, 2, 6, dtype=np.float32)
+    ends = [partial(net.b.add, x), partial(net.b.add, slopes), net.b.relu, lambda y: net.b.prelu(y, slopes)]
+    check(net.b.build(*(end(net.b.prelu(net.conv(x, 6), slopes)) for end in ends)))
+    check(net.b.build(net.b.add(net.b.tanh(net.conv(x, 6)), slopes)))
+    check(net.b.build(net.b.prelu(net.conv(x, 6), slopes[:, None])))
 
 
 def test_what_is_read_twice_is_not_fused_away():

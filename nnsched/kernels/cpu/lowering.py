@@ -124,7 +124,8 @@ def _emit_graph(
     places = Places(assembler, graph, {**dict(zip(graph.inputs, inputs, strict=True)), **given})
     if is_main:
         assembler.listing.guards += places.allow_in_place()
-    items = with_epilogues([site_of(graph, operation) for operation in graph.operations], places.uses)
+    sites = [site_of(graph, operation) for operation in graph.operations]
+    items = with_epilogues(sites, places.uses, rich=True)
     places.layers = [each for item in items if isinstance(item, list) for each in item]
     _open_windows(places, items)
     planner = Planner(assembler.context.constants, assembler.threads)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from nnsched.graph.sizes import agree, all_same, is_fixed, same
+from nnsched.graph.types import Array
 from nnsched.kernels.lowering.coding import UNBOUNDED
 from nnsched.kernels.lowering.elementwise import CLAMPS, KINDS, formula_of
 from nnsched.kernels.lowering.layer import Layer, is_layer, layer_of
@@ -20,8 +21,11 @@ Item = Site | list[Layer]
 """An operation by itself, or layers of which each feeds the next and nothing else."""
 
 
-def with_epilogues(sites: list[Site], uses: Mapping[int, int]) -> list[Item]:
-    """Whatever is fused runs where its last operation stood, when all that it reads is there."""
+def with_epilogues(sites: list[Site], uses: Mapping[int, int], *, rich: bool = False) -> list[Item]:
+    """Whatever is fused runs where its last operation stood, when all that it reads is there.
+
+    A `rich` epilogue of real numbers may also have a residual after a formula, and end with a PRELU.
+    """
     pending: dict[int, Site | Layer] = {}  # By result, in running order.
     uses = Counter(uses)
 
@@ -90,7 +94,7 @@ def with_epilogues(sites: list[Site], uses: Mapping[int, int]) -> list[Item]:
         elif all_real(site):
             # Of two layers that meet in an ADD, the one that is written later takes it.
             for index in sorted(site.operation.reads, reverse=True):
-                if isinstance(layer := private(index), Layer) and (longer := _followed_by(layer, site)):
+                if isinstance(layer := private(index), Layer) and (longer := _followed_by(layer, site, rich)):
                     del pending[index]
                     item = longer
                     if longer.residual is not None and layer.residual is None and not longer.is_quantized:
@@ -100,14 +104,20 @@ def with_epilogues(sites: list[Site], uses: Mapping[int, int]) -> list[Item]:
     return _strung(pending, uses)
 
 
-def _followed_by(layer: Layer, site: Site) -> Layer | None:
+def _followed_by(layer: Layer, site: Site, rich: bool) -> Layer | None:
     kind, result = site.operation.kind, site.call.output
     if not agree(result.size, layer.target_type.size) or result.kind.is_quantized != layer.is_quantized:
         return None
     onward = replace(
         layer, target=site.result, target_type=result, operations=(*layer.operations, site.operation)
     )
-    if layer.has_second_step:
+    is_open = rich and not layer.is_quantized and layer.slopes is None
+    if kind == "PRELU":
+        slopes = site.constant(1)
+        fits = slopes is not None and (slopes.size == 1 or _is_per_channel(slopes, layer))
+        return replace(onward, slopes=slopes) if is_open and fits else None
+    adds_to_formula = is_open and kind == "ADD" and layer.residual is None and layer.last_bounds == UNBOUNDED
+    if layer.has_second_step and not adds_to_formula:
         return None
     if kind in _FORMULAS:
         alpha = site.call.attrs.get("alpha", 0.0)
@@ -116,12 +126,11 @@ def _followed_by(layer: Layer, site: Site) -> Layer | None:
         return None
     other = int(site.source() == layer.target)
     type_, value, bounds = site.call.input(other), site.constant(other), activation_range(site.call)
-    per_channel = value is not None and value.shape[-1:] == (value.size,) == (layer.outputs,)
     if (
         kind == "ADD"
         and value is not None
-        and per_channel
-        and not layer.is_quantized
+        and _is_per_channel(value, layer)
+        and not (layer.is_quantized or layer.has_second_step)
         and layer.bounds == UNBOUNDED
     ):
         weights = layer.weights
@@ -138,6 +147,10 @@ def _followed_by(layer: Layer, site: Site) -> Layer | None:
             is_gated=kind == "MUL",
         )
     return None
+
+
+def _is_per_channel(value: Array, layer: Layer) -> bool:
+    return value.shape[-1:] == (value.size,) == (layer.outputs,)
 
 
 def _strung(pending: Mapping[int, Site | Layer], uses: Mapping[int, int]) -> list[Item]:

@@ -79,7 +79,7 @@ class Layer:
     target_type: TensorType
     rounding: Literal["rows", "whole"] | None = None
     """Whether its source is first rounded to 8 bits, and what the levels then span."""
-    # At most one second step: a formula, or a residual to add or to multiply by.
+    # A formula, and then a residual to add or to multiply by. Only a rich epilogue has both, or slopes.
     formula: str | None = None
     alpha: float = 0.0
     residual: int | None = None
@@ -87,6 +87,8 @@ class Layer:
     is_gated: bool = False
     """Whether the residual is a factor, as the activated half of a gated feed-forward is for the other."""
     last_bounds: tuple[float, float] = UNBOUNDED
+    slopes: Array | None = None
+    """Those of a PRELU, which comes last. There is one for each channel, or one for them all."""
     operations: tuple[Operation, ...] = ()
     """The layer's own operation, and then those that were fused into it."""
 
@@ -116,7 +118,7 @@ class Layer:
 
     @property
     def has_second_step(self) -> bool:
-        return self.formula is not None or self.residual is not None
+        return self.formula is not None or self.residual is not None or self.slopes is not None
 
     @property
     def residual_channels(self) -> int:

@@ -125,7 +125,8 @@ def _task(
         in_place = sources[at] is source
         padding = [] if in_place else _padding(assembler, engine, sources[at], needs[at], inputs[at].size)
         extremes = extremes_of(places, layer.source) if layer.rounding == "whole" else None
-        own = Band(sources[at], targets[at], residual, made[at].size, outputs[at], spare, extremes)
+        images = sources[at], targets[at], residual
+        own = Band(*images, made[at].size, outputs[at], spare, extremes, engine.slopes(assembler))
         return padding + engine.calls(assembler, own)
 
     for at, rows in enumerate(made):  # A layer makes no rows if the next sees only padding.

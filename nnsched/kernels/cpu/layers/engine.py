@@ -78,6 +78,8 @@ class Band(NamedTuple):
     """The engine's `spare_bytes`."""
     extremes: Floats | None = None
     """Of a source that is rounded as a whole."""
+    slopes: Address = NULL
+    """From the layer's first channel on."""
 
 
 class Engine(ABC):
@@ -153,14 +155,23 @@ class Engine(ABC):
             clamps[0],
             clamps[1],
             layer.is_gated,
+            layer.slopes is not None,
         )
 
     def output(self, band: Band, channels: Span) -> Output:
         """For some of the band's channels."""
         to, residual = (image.moved(channels=channels.start - band.channels.start) for image in band[1:3])
         residuals = smaller(self.layer.residual_channels, channels.stop) - channels.start
-        return Output(
-            to.address, to.block, channels.size, to.format.zero, residual.address, residuals, self._scaling
+        place = to.address, to.block, channels.size, to.format.zero
+        slopes = NULL if self.layer.slopes is None else band.slopes + 4 * channels.start
+        return Output(*place, residual.address, residuals, self._scaling, slopes)
+
+    def slopes(self, assembler: Assembler) -> Address:
+        if (slopes := self.layer.slopes) is None:
+            return NULL
+        count, lanes = self.layer.outputs, target.current().lanes
+        return assembler.constant(
+            ("slopes", count), lambda: np.resize(slopes.astype(np.float32), count + lanes), slopes
         )
 
 

@@ -11,7 +11,7 @@ from nnsched.kernels.lowering.formulas import FORMULAS
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import ELEMENTS, load, load_scalar, size_of, store
 from nnsched.kernels.simd.functions import ROUNDER
-from nnsched.kernels.simd.records import Address
+from nnsched.kernels.simd.records import NULL, Address
 from nnsched.kernels.simd.value import F32, I32, I64, Value, clamp, multiply_add
 
 PIXEL_BYTES = 12
@@ -20,7 +20,7 @@ SOURCE, TARGET, RESIDUAL = 0, 4, 8
 
 
 class Epilogue(NamedTuple):
-    """The part that is compiled in. A second step is either a formula or a residual."""
+    """The part that is compiled in. A quantised layer has at most a formula or a residual, and no slopes."""
 
     dtype: str
     quantized: bool = False
@@ -30,6 +30,7 @@ class Epilogue(NamedTuple):
     clamps_last: bool = True
     is_gated: bool = False
     """Whether the residual multiplies. It never does in a quantised layer."""
+    has_slopes: bool = False
 
 
 class Scaling(NamedTuple):
@@ -56,6 +57,8 @@ class Output(NamedTuple):
     residual_channels: int
     """The residual counts as zero beyond these."""
     scaling: Scaling
+    slopes: Address = NULL
+    """A float32 for each channel, and some beyond."""
 
 
 def pixel_offset(pixels: Value, row: int, which: int) -> Value:
@@ -86,7 +89,13 @@ def finish(
                 count = out.residual_channels - channel if is_last or not epilogue.quantized else None
                 residual = as_float(load(out.residual + offset, epilogue.residual, count), epilogue.residual)
             scale = scales[column] if scales else None
-            value = (_quantized if epilogue.quantized else _real)(epilogue, out, value, scale, residual)
+            if epilogue.quantized:
+                value = _quantized(epilogue, out, value, scale, residual)
+            else:
+                value = _real(epilogue, out, value, scale, residual)
+                if epilogue.has_slopes:
+                    value = FORMULAS["PRELU"](value, load(out.slopes + 4 * channel), 0)
+                value = value.to(ELEMENTS[epilogue.dtype])
             store(to + column * out.block, value, out.channels - channel if is_last else None)
 
 
@@ -96,13 +105,13 @@ def _real(epilogue: Epilogue, out: Any, value: Value, scale: Value | None, resid
         value = value.to(F32) * scale
     if epilogue.clamps:
         value = clamp(value, scaling.low, scaling.high)
+    if epilogue.formula:
+        value = FORMULAS[epilogue.formula](value, scaling.alpha)
     if residual is not None:
         value = value * residual if epilogue.is_gated else value + residual
-    elif epilogue.formula:
-        value = FORMULAS[epilogue.formula](value, scaling.alpha)
     if epilogue.clamps_last and (epilogue.formula or epilogue.residual):
         value = clamp(value, scaling.last_low, scaling.last_high)
-    return value.to(ELEMENTS[epilogue.dtype])
+    return value
 
 
 def _quantized(
