@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from nnsched.cli import terminal
+from nnsched.core.cache_files import COMPILATIONS
 from nnsched.core.errors import FileError, reason_for
-from nnsched.devices import cache as compilations
 from nnsched.kernels.simd import cache as kernels
 
 
@@ -21,7 +21,7 @@ def cache(
     clear: Annotated[bool, typer.Option("--clear", help="Delete the cached files, and no others.")] = False,
 ) -> None:
     """Show the size of the kernel cache, or of a compilation cache."""
-    files = compilations.FILES if folder else kernels.FILES
+    files = COMPILATIONS if folder else kernels.FILES
     try:
         folder = folder or kernels.folder()
         if clear:

@@ -1,13 +1,20 @@
-"""Keeps a folder of cached files within a size, by dropping those that were used longest ago.
+"""Writes cached files, and keeps their folder within a size by dropping those that were used longest ago.
 
 The folder may be one that the user named, so a file is deleted only if its name and first bytes are ours.
 """
 
 import os
 import re
+import secrets
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
+
+from nnsched.core.errors import require
+
+Folder = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,34 @@ class CacheFiles:
                         is_ours = file.read(len(self.magic)) == self.magic
                     if is_ours:
                         path.unlink()
+
+    def write(self, path: Path, fill: Callable[[BinaryIO], object]) -> None:
+        """Other processes see the old contents or the new, never a part, and what they have mapped stays."""
+        draft = path.with_suffix(f".{secrets.token_hex(8)}.tmp")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("x+b") as file:
+                draft.chmod(draft.stat().st_mode & 0o644)  # Its owner answers for what it holds.
+                fill(file)
+            if (room := self.most_bytes - draft.stat().st_size) >= 0:
+                self.trim(path.parent, room)
+                draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+COMPILATIONS = CacheFiles(r"[0-9a-f]{64}\.nncache", b"nnsched cache ", 4_000_000_000)
+
+
+def cache_folder(cache: Folder) -> Path:
+    text = os.fspath(cache) if isinstance(cache, str | os.PathLike) else None
+    require(isinstance(text, str) and text and "\0" not in text, f"cache must be a folder, not {cache!r}")
+    return Path(cache).absolute()
+
+
+def is_trusted(file: BinaryIO) -> bool:
+    """Whether code in it may be run. Another user could have planted any other file."""
+    return os.fstat(file.fileno()).st_uid in (0, os.geteuid())
 
 
 def mark_used(path: Path) -> None:

@@ -22,7 +22,7 @@ LEAST_MODEL_BYTES, LEAST_CONSTANT_BYTES = 32 << 20, 4096
 PIECE_BYTES = 2 << 20
 """How much of a large constant to work on at a time."""
 
-_ALIGNMENT = 64
+_ALIGNMENT, _LEAST_MAPPED_BYTES = 64, 1 << 20
 _Array = NDArray[Any]
 _log = logging.getLogger("nnsched")
 
@@ -35,6 +35,21 @@ def _map_of(array: object) -> _Map | None:
     while isinstance(array, np.ndarray | memoryview):
         array = array.base if isinstance(array, np.ndarray) else array.obj
     return array if isinstance(array, _Map) else None
+
+
+def mapped(file: BinaryIO) -> _Array:
+    """The bytes of a file that is only ever replaced, not changed. They count as spilled if they are many."""
+    if (size := file.seek(0, os.SEEK_END)) < _LEAST_MAPPED_BYTES:  # Each map holds a descriptor.
+        file.seek(0)
+        (memory := mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)).write(file.read())
+        return np.frombuffer(memoryview(memory).toreadonly(), np.uint8)
+    return np.frombuffer(_read_only(file, size), np.uint8)
+
+
+def _read_only(file: BinaryIO, size: int) -> _Map:
+    pages = _Map(file.fileno(), size, access=mmap.ACCESS_READ)
+    pages.address = byte_bounds(np.frombuffer(pages, np.uint8))[0]
+    return pages
 
 
 def release(*arrays: _Array | None) -> None:
@@ -138,8 +153,7 @@ class Spill:
             self._close()
             self._file = tempfile.TemporaryFile(buffering=0, dir=_folder())  # noqa: SIM115
             self._file.truncate(capacity := max(size, 2 * self.model_bytes))
-            self._pages, self._used = _Map(self._file.fileno(), capacity, access=mmap.ACCESS_READ), 0
-            self._pages.address = byte_bounds(np.frombuffer(self._pages, np.uint8))[0]
+            self._pages, self._used = _read_only(self._file, capacity), 0
         return self._file, self._pages
 
 

@@ -2,23 +2,22 @@
 
 import hashlib
 import logging
-import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from nnsched.core import spill
-from nnsched.core.cache_files import CacheFiles, mark_used
+from nnsched.core.cache_files import COMPILATIONS, mark_used
 from nnsched.graph.graph import Graph
 
 _log = logging.getLogger("nnsched")
 
 _VERSION = 1
 _HEADER = b"nnsched cache %d\n" % _VERSION
-FILES = CacheFiles(r"[0-9a-f]{64}\.nncache", b"nnsched cache ", 4_000_000_000)
 
 
 class CacheEntry:
@@ -45,17 +44,15 @@ class CacheEntry:
 
     def store(self, data: bytes) -> None:
         """Other processes see the old contents or the new, never a part."""
-        draft = self._path.with_suffix(f".{secrets.token_hex(8)}.tmp")
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with draft.open("xb") as file:
-                file.writelines((_HEADER, self._seal(data), data))
-            FILES.trim(self._folder, FILES.most_bytes - len(data))
-            draft.replace(self._path)
+            COMPILATIONS.write(self._path, lambda file: file.writelines((_HEADER, self._seal(data), data)))
         except OSError as failure:
             _log.info("nothing was cached in %s: %s", self._folder, failure)
-            with suppress(OSError):
-                draft.unlink()
+
+    @property
+    def folder(self) -> Path | None:
+        """Where the CPU keeps its larger files. None in a hosted device's process."""
+        return self._folder
 
     def _seal(self, data: bytes) -> bytes:
         """It covers the name too, so that one entry cannot pass for another."""
@@ -64,20 +61,20 @@ class CacheEntry:
         return digest.digest()
 
 
-def fingerprint(graph: Graph, *, values: bool = True) -> str:
+def fingerprint(graph: Graph, *, values: bool = True, hasher: Callable[[bytes], Any] = hashlib.sha256) -> str:
     """The same for graphs that differ only in their names or, without `values`, in their constants."""
-    digest = hashlib.sha256(repr((type(graph).__name__, graph.inputs, graph.outputs, graph.relaxed)).encode())
+    digest = hasher(repr((type(graph).__name__, graph.inputs, graph.outputs, graph.relaxed)).encode())
     for tensor in graph.tensors:
         digest.update(repr((tensor.type, tensor.value is None)).encode())
         if values and tensor.value is not None:
             if not tensor.value.flags.c_contiguous:  # The pieces come in the order of memory.
                 digest.update(repr(tensor.value.strides).encode())
             for piece in spill.pieces(tensor.value):
-                digest.update(np.ascontiguousarray(piece).data)
+                digest.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
     for operation in graph.operations:
         attrs = {
-            name: fingerprint(value, values=values) if isinstance(value, Graph) else value
+            name: fingerprint(value, values=values, hasher=hasher) if isinstance(value, Graph) else value
             for name, value in sorted(operation.attrs.items())
         }
         digest.update(repr((operation.kind, operation.inputs, operation.outputs, attrs)).encode())
-    return digest.hexdigest()
+    return str(digest.hexdigest())

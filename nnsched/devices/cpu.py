@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
+from blake3 import blake3
 
 from nnsched.core.cores import usable_cores
 from nnsched.core.errors import BadStateError, require
@@ -12,6 +13,7 @@ from nnsched.core.fence import Fence
 from nnsched.core.numbers import plain_number
 from nnsched.core.policy import Priority
 from nnsched.devices.blocking import BlockingDevice, BlockingStep, WorkQueue
+from nnsched.devices.cache import fingerprint
 from nnsched.devices.capabilities import DEFAULT_CAPABILITIES, Capability, PrepareOptions
 from nnsched.devices.cpu_state import CpuState, kept_pairs, state_for
 from nnsched.devices.interface import Carry, Costs, DeviceType, PreparedStep, Request, Slot
@@ -25,6 +27,7 @@ from nnsched.kernels.cpu.pool.workers import Workers
 from nnsched.kernels.cpu.profile import Profile
 from nnsched.kernels.cpu.program import Program
 from nnsched.kernels.cpu.runner import Hooks
+from nnsched.kernels.cpu.stored import StoredProgram
 from nnsched.kernels.simd.kernel import compiling_in_parallel
 from nnsched.memory import pages
 from nnsched.memory.packing import strategy_for
@@ -63,13 +66,18 @@ class CpuDevice(BlockingDevice):
     def prepare(self, graph: Graph, options: PrepareOptions) -> PreparedStep:
         packing = options.packing or strategy_for(multi_axis=False)
         checkpoint = options.checkpoint or (lambda: None)
+        context = Context(self.threads, packing, profile=self.profile)
+        stored = None
+        if options.cache and options.cache.folder and not self.profile:
+            stored = StoredProgram(options.cache.folder, fingerprint(graph, hasher=blake3), graph, context)
         with compiling_in_parallel(checkpoint):
             request_scheduler()
-            step = CpuStep(
-                self, program := Program(graph, Context(self.threads, packing, profile=self.profile))
-            )
+            lowered = stored.load() if stored else None
+            step = CpuStep(self, program := Program(graph, context, lowered))
             step.interpreted = program.warm(checkpoint)
             self.started_pool()
+        if stored and not lowered:
+            stored.store(program.lowered())
         return step
 
     def started_pool(self) -> Workers:

@@ -94,6 +94,10 @@ class Algebra:
         self._sizes.clear()
         self._results.clear()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The rest goes by identities, which mean nothing in another process."""
+        return Algebra, (), {"atoms": self.atoms}
+
     def _add(self, atom: Atom) -> int:
         self.atoms.append(atom)
         return self.polynomial({(len(self.atoms) - 1,): 1})

@@ -12,6 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
+from nnsched.core.archive import Archive, digest_of
+from nnsched.core.cache_files import Folder, cache_folder
 from nnsched.core.errors import (
     BadDataError,
     BadIndexError,
@@ -22,6 +24,7 @@ from nnsched.core.errors import (
     reason_for,
 )
 from nnsched.core.spill import Spill
+from nnsched.model.data_files import DataFiles
 from nnsched.model.model import Model
 from nnsched.model.tflite.convert import model_from_tflite
 from nnsched.model.tflite.schema import IDENTIFIER
@@ -35,31 +38,52 @@ _MISSING_EXTRA = (
 
 
 def load(
-    source: str | os.PathLike[str] | bytes | bytearray | memoryview, *, signature: str | None = None
+    source: str | os.PathLike[str] | bytes | bytearray | memoryview,
+    *,
+    signature: str | None = None,
+    cache: Folder | None = None,
 ) -> Model:
     """The checked model in a .tflite or .onnx file, given by its path or its contents.
 
     `signature` picks one of a .tflite file's entry points, and names the inputs and outputs as that does.
     The model keeps nothing that the caller can change: its files may be overwritten or deleted afterwards.
+    The folder `cache` keeps it for the next time that the same contents are loaded, by any process.
     """
+    folder = None if cache is None else cache_folder(cache)
     if isinstance(source, str | os.PathLike):
         path = Path(os.fsdecode(source))
         with concerning(_printable(str(path))), _opened(path) as file:
-            return _model(file, path, signature)
+            return _model(file, path, signature, folder)
     with concerning("the model's bytes"):
-        return _model(io.BytesIO(_copy(source)), None, signature)
+        return _model(io.BytesIO(_copy(source)), None, signature, folder)
 
 
-def _model(file: BinaryIO, path: Path | None, signature: str | None) -> Model:
-    _check_format(head := file.read(_HEAD_BYTES))
-    name, size = _printable(path.name) if path else "model", file.seek(0, os.SEEK_END)
+def _model(file: BinaryIO, path: Path | None, signature: str | None, cache: Path | None) -> Model:
+    _check_format(file.read(_HEAD_BYTES))
+    name = _printable(path.name) if path else "model"
+    if cache is None:
+        return _imported(file, name, DataFiles(path), signature)
+    digest, data_files = digest_of(file), DataFiles(path, notes_digests=True)
+    archive = Archive(cache, ("model", name, signature, digest))
+    stored: tuple[Model, dict[str, str]] | None = archive.load()
+    if stored and data_files.have(stored[1]):
+        return stored[0]
+    model = _imported(file, name, data_files, signature)
+    if digest_of(file) == digest and data_files.have(data_files.digests):  # Nothing changed meanwhile.
+        archive.store((model, data_files.digests))
+    return model
+
+
+def _imported(file: BinaryIO, name: str, data_files: DataFiles, signature: str | None) -> Model:
+    file.seek(0)
+    head, size = file.read(_HEAD_BYTES), file.seek(0, os.SEEK_END)
     file.seek(0)
     with Spill(size) as spill:
         if head[4:8] == IDENTIFIER:
             data = spill.read(file, 0, size).data if spill.takes(size) else file.read()
             model = _with_constants_spilled(model_from_tflite(data, name, signature), spill)
         else:
-            model = _onnx_importer(signature)(file, name, path, spill)
+            model = _onnx_importer(signature)(file, name, data_files, spill)
     return replace(model, loop_timeout=math.inf)
 
 
@@ -74,7 +98,7 @@ def _with_constants_spilled(model: Model, spill: Spill) -> Model:
     return replace(model, graph=replace(model.graph, tensors=tuple(tensors)))
 
 
-def _onnx_importer(signature: str | None) -> Callable[[BinaryIO, str, Path | None, Spill], Model]:
+def _onnx_importer(signature: str | None) -> Callable[[BinaryIO, str, DataFiles, Spill], Model]:
     if signature is not None:
         raise BadIndexError(f"it has no signature {signature!r}; an .onnx file has none")
     if importlib.util.find_spec("onnx") is None:

@@ -10,6 +10,7 @@ from typing import Any, Self, get_args
 
 import numpy as np
 
+from nnsched.core.cache_files import Folder, cache_folder
 from nnsched.core.errors import BadDataError, DeadlineError, as_error, concerning, require
 from nnsched.core.jobs import Job
 from nnsched.core.numbers import plain_number
@@ -39,7 +40,6 @@ from nnsched.runtime.net import Net
 from nnsched.runtime.options import deadline_of, member
 from nnsched.runtime.telemetry.statistics import Statistics
 
-Folder = str | os.PathLike[str]
 Source = Model | str | os.PathLike[str] | bytes
 InputShapes = Sequence[Sequence[int]] | Mapping[str, Sequence[int]]
 
@@ -172,7 +172,7 @@ class Runtime:
             may_fall_back=devices is None and not self._strict,
             health=self._health,
             measured=self._measured,
-            cache=None if cache is None else _folder(cache),
+            cache=None if cache is None else cache_folder(cache),
             protected=self._protected,
         )
 
@@ -221,7 +221,7 @@ class Runtime:
         job: Job[Any],
     ) -> Launcher:
         """The body of a compilation's background job."""
-        model, graph = _shaped(source, shapes)
+        model, graph = _shaped(source, shapes, options.cache)
         unmergeable = f"{model.name} cannot be compiled with max_batch"
         with concerning(unmergeable):
             rows = row_shapes(model, graph) if max_batch > 1 else ()
@@ -285,11 +285,11 @@ class Runtime:
         return f"<Runtime on {', '.join(device.name for device in self.devices)}>"
 
 
-def _shaped(source: Source, shapes: InputShapes | None) -> tuple[Model, Graph]:
+def _shaped(source: Source, shapes: InputShapes | None, cache: Path | None = None) -> tuple[Model, Graph]:
     """The model, and its graph for these input shapes."""
     known = isinstance(source, Model | str | os.PathLike | bytes | bytearray | memoryview)
     require(known, f"expected a model from load() or build(), a path or bytes, not {type(source).__name__}")
-    model = source if isinstance(source, Model) else load(source)
+    model = source if isinstance(source, Model) else load(source, cache=cache)
     with concerning(model.name):
         graph = model.graph if shapes is None else with_shapes(model.graph, compile_shapes(model, shapes))
     return model, graph
@@ -304,12 +304,6 @@ def _distinct(devices: Iterable[Device]) -> tuple[Device, ...]:
     for name in names:
         require(names.count(name) == 1, f"two of the devices have the same name, {name!r}; rename one")
     return listed
-
-
-def _folder(cache: Folder) -> Path:
-    text = os.fspath(cache) if isinstance(cache, str | os.PathLike) else None
-    require(isinstance(text, str) and text and "\0" not in text, f"cache must be a folder, not {cache!r}")
-    return Path(cache).absolute()
 
 
 def _is_interruption(kind: type[BaseException] | None) -> bool:

@@ -5,7 +5,7 @@ from nnsched.devices import cache
 
 
 def test_the_entries_used_longest_ago_go_and_other_files_stay(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "FILES", replace(cache.FILES, most_bytes=3500))
+    monkeypatch.setattr(cache, "COMPILATIONS", replace(cache.COMPILATIONS, most_bytes=3500))
     (notes := tmp_path / "notes.nncache").write_bytes(bytes(9000))
     entries = [cache.CacheEntry(tmp_path, lambda key=key: key) for key in range(4)]
     for age, entry in enumerate(entries[:3]):

@@ -1,6 +1,8 @@
 """Runs one random graph on the reference and the CPU, and holds the results against its peer's."""
 
+import tempfile
 from contextlib import closing, contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -23,21 +25,30 @@ def open_runtimes():
 def disagreement(format_, seed, runtimes):
     """What went wrong, followed by the shortest start of the graph that goes wrong, or None."""
     trace = FORMATS[format_](seed)
-    if not _fault(trace, runtimes, tells_shapes=seed % 2):
+    options = {"tells_shapes": seed % 2, "is_cached": seed % 3 == 0}
+    if not _fault(trace, runtimes, **options):
         return None
     for shorter in [*map(trace.as_far_as, trace.steps), trace]:
-        if found := _fault(shorter, runtimes, tells_shapes=seed % 2):
+        if found := _fault(shorter, runtimes, **options):
             return f"{format_} {seed}, {found}\n{shorter}"
     return f"{format_} {seed} differed once, but not again\n{trace}"
 
 
-def _fault(trace, runtimes, tells_shapes):
+def _from_cache(compile_, file):
+    with tempfile.TemporaryDirectory() as folder:
+        compile_(file, cache=folder).close()
+        return compile_(file, cache=folder)
+
+
+def _fault(trace, runtimes, tells_shapes, is_cached):
     feeds = [[value.arrays[run] for value in trace.inputs] for run in range(trace.runs)]
     where, shapes = "load", [array.shape for array in feeds[0]] if tells_shapes else None
     try:
         model = nnsched.load(trace.file())
         for where, runtime in runtimes.items():
-            with closing(runtime.compile_sync(model, shapes=shapes)) as net:
+            compile_ = partial(runtime.compile_sync, shapes=shapes)
+            net = _from_cache(compile_, trace.file()) if is_cached and where == "cpu" else compile_(model)
+            with closing(net):
                 for run, feed in enumerate(feeds):
                     if complaint := trace.complaint(run, list(map(np.asarray, net.run_sync(*feed)))):
                         return f"{where}, run {run}: {complaint}"

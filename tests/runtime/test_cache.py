@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from nnsched import BadDataError, DeadlineError, Error, ExecutionPreference
-from nnsched.devices import Capability, CpuDevice, SimulatedDevice
+from nnsched.devices import Capability, SimulatedDevice
 from nnsched.devices.cache import CacheEntry, fingerprint
 from nnsched.plan import cost
 from tests.fakes import PATIENCE, FakeDevice, doubling_until, floats, model_of, names, plus_one, three_steps
@@ -125,11 +125,6 @@ async def test_a_hit_skips_a_simulated_drivers_compile_time(open_runtime, tmp_pa
     await runtime.compile(plus_one(), cache=tmp_path, timeout=PATIENCE)
     with pytest.raises(DeadlineError):
         await runtime.compile(plus_one(), timeout=0.2)
-
-
-async def test_the_cpu_stores_nothing(open_runtime, tmp_path):
-    await open_runtime(CpuDevice(threads=1)).compile(plus_one(), cache=tmp_path)
-    assert not list(tmp_path.iterdir())
 
 
 async def test_an_edited_profile_does_not_pass_on_its_old_entry(open_runtime, tmp_path):

@@ -56,6 +56,10 @@ class CarriedEntry(CacheEntry):
     def __init__(self, contents: bytes | None) -> None:
         self._contents = contents
 
+    @property
+    def folder(self) -> None:
+        return None
+
     def load(self) -> bytes | None:
         return self._contents
 

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT
 from nnsched.graph.types import Array, Extents
 from nnsched.kernels.lowering.constants import Constant
 from nnsched.kernels.lowering.in_place import InPlace
+from nnsched.kernels.simd.kernel import Function
 from nnsched.kernels.simd.records import BUFFER_SHIFT, SCRATCH
 from nnsched.memory import pages
 
@@ -23,6 +24,15 @@ FIRST_ARGUMENT = 5
 
 Failure = Callable[[float], Error]
 """Explains a kernel's failure, given the run's loop timeout."""
+
+
+def failing(kind: type[Error], message: str) -> Failure:
+    """Unlike a lambda, it can be stored."""
+    return partial(_error, kind, message)
+
+
+def _error(kind: type[Error], message: str, _: float) -> Error:
+    return kind(message)
 
 
 class Form(NamedTuple):
@@ -48,6 +58,16 @@ _LONGEST_TIMEOUT = 2**32
 """Seconds. In nanoseconds it still fits in a word."""
 
 
+class Links(NamedTuple):
+    """What another process must know to put its own addresses into the code."""
+
+    functions: tuple[Function, ...]
+    script_words: Array
+    """Where the scripts hold the address of one of those."""
+    scripts: int
+    """The register with the scripts' own address."""
+
+
 @dataclass(frozen=True, eq=False)
 class Code:
     """What does not depend on the shapes."""
@@ -64,9 +84,11 @@ class Code:
     failures: Mapping[int, Failure]
     in_place: tuple[InPlace, ...]
     """The outputs that may lie on their inputs. Those that grow need a binding with room to do so."""
-    arrays: tuple[Array, ...]
-    constants: tuple[Constant, ...]
-    """These two keep alive what the addresses point into."""
+    arrays: tuple[Array, Array]
+    """The calls and the scripts."""
+    constants: Mapping[Constant, int]
+    """With their registers."""
+    links: Links
 
 
 @dataclass(frozen=True, eq=False)

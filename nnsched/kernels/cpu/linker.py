@@ -9,15 +9,15 @@ import numpy as np
 from nnsched.graph.sizes import hint_of, identity_of, is_fixed, is_local, larger, less, number_of
 from nnsched.graph.types import TensorType
 from nnsched.kernels.cpu.assembler import TASK_CYCLES, Command, Listing
-from nnsched.kernels.cpu.commands import LOOP_TIMEOUT, REGISTERS, Code, Failure
+from nnsched.kernels.cpu.commands import LOOP_TIMEOUT, REGISTERS, Code, Failure, Links
 from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.native import interpreter
 from nnsched.kernels.cpu.native.scheduler import CALL_HEADER
-from nnsched.kernels.cpu.scripts import Operand, Registers, Script, constant_term
+from nnsched.kernels.cpu.scripts import FUNCTION_WORD, Operand, Registers, Script, constant_term
 from nnsched.kernels.cpu.tasks import Each, Series, Task, When
 from nnsched.kernels.cpu.template import Template
 from nnsched.kernels.lowering.constants import settle
-from nnsched.kernels.simd.kernel import Call
+from nnsched.kernels.simd.kernel import Call, Function
 from nnsched.kernels.simd.records import BUFFER_SHIFT, SCRATCH, Address, flatten, layout_of
 from nnsched.memory import pages
 from nnsched.memory.blocks import Block
@@ -60,6 +60,8 @@ class _Linker:
         self._calls, self._scripts, self._local_bytes = bytearray(), bytearray(), 0
         self._call_failures: dict[int, Failure] = {}
         self._script_failures: dict[int, Failure] = {}
+        self._functions: dict[Function, None] = {}
+        self._script_words: list[int] = []
         self._lifetimes: dict[int, tuple[int, int]] = {}
 
     def template(self, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Template:
@@ -98,7 +100,8 @@ class _Linker:
             failures=failures,
             in_place=listing.in_place,
             arrays=(calls, scripts),
-            constants=tuple(listing.constants),
+            constants=listing.constants,
+            links=Links(tuple(self._functions), np.array(self._script_words, np.intp), self._scripts_at),
         )
         prologue.words += sizing.words
         return Template(
@@ -144,10 +147,11 @@ class _Linker:
         start, calls = len(self._calls), [(call, flatten(call.record)) for call in _calls_of(task)]
         for call, values in calls:
             call.function.address(self._pause)
+            self._functions[call.function] = None
             touched.update([_buffer_of(values[at]) for at in layout_of(type(call.record)).addresses])
         if any(type(step) is not Call for step in task) or not all(is_fixed(*each) for _, each in calls):
             call = self._scripted(task)
-            calls = [(call, list(call.record))]
+            calls, self._functions[call.function] = [(call, list(call.record))], None
         for call, values in calls:
             if id(call) in self._listing.failures:
                 self._call_failures[len(self._calls)] = self._listing.failures[id(call)]
@@ -161,6 +165,7 @@ class _Linker:
         script, start, failures = self._script(), len(self._scripts), self._listing.failures
         script.write(task)
         self._scripts += script.code()
+        self._script_words += [(start + at) // 8 + FUNCTION_WORD for at in script.calls]
         self._script_failures |= {
             start + at: failures[id(call)] for at, call in script.calls.items() if id(call) in failures
         }

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from nnsched.core.errors import BadDataError
 from nnsched.graph.graph import Graph, Operation, Origin
@@ -18,6 +18,7 @@ from nnsched.kernels.cpu.lowering import native_kinds
 from nnsched.kernels.cpu.runner import Hooks, Miss, Runner
 from nnsched.kernels.cpu.schedule import Schedule, scheduled
 from nnsched.kernels.cpu.template import Template
+from nnsched.kernels.lowering.constants import Constant
 from nnsched.kernels.simd.kernel import compiling_in_parallel
 from nnsched.model.optimize.passes import recognized
 from nnsched.ops.inference import fold_constants, with_shapes
@@ -75,6 +76,15 @@ class Variant:
         return known
 
 
+class Lowered(NamedTuple):
+    """All that `Program.warm` makes."""
+
+    graph: Graph
+    opened: tuple[Sample | None, Graph]
+    variants: Sequence[Variant]
+    constants: Sequence[tuple[Hashable, Constant]]
+
+
 class Program:
     """Keeps a few variants of a graph, and the command buffers for the shapes that it has met lately.
 
@@ -82,8 +92,9 @@ class Program:
     A run that no variant serves traces another, in which the axes that have varied so far are symbols.
     """
 
-    def __init__(self, graph: Graph, context: Context) -> None:
-        self.graph, self._context = fold_constants(graph), context
+    def __init__(self, graph: Graph, context: Context, lowered: Lowered | None = None) -> None:
+        """`lowered` comes from an earlier program for an equal graph, and leaves `warm` little to do."""
+        self.graph, self._context = lowered.graph if lowered else fold_constants(graph), context
         parameters = fixed_parameters(self.graph)
         self._parameters = tuple(at for at, index in enumerate(self.graph.inputs) if index in parameters)
         self._read: tuple[int, ...] = self._parameters
@@ -93,6 +104,14 @@ class Program:
         self._bound: dict[Hashable, CommandBuffer] = {}
         self._opened: tuple[Sample | None, Graph] = None, self.graph
         self._subprograms: dict[Graph, Program] = {}
+        if lowered:
+            self._opened, self._variants = lowered.opened, dict.fromkeys(lowered.variants)
+            self._read = tuple(sorted({*self._read, *(at for each in self._variants for at in each.reads)}))
+            context.constants.adopt(lowered.constants)
+
+    def lowered(self) -> Lowered:
+        """Only right after `warm`."""
+        return Lowered(self.graph, self._opened, list(self._variants), self._context.constants.by_key())
 
     def warm(self, checkpoint: Callable[[], None] = lambda: None) -> list[Origin]:
         """Compiles for the stored and likely shapes. Gives the operations left to their definitions.
@@ -100,13 +119,15 @@ class Program:
         `checkpoint` may raise, to give up.
         """
         stored = tuple(type_.shape for type_ in self.graph.types(self.graph.inputs))
-        if not self._parameters:
+        if not (self._parameters or self._variants):
             # The open variant goes first, since it decides how the weights are packed for all.
             if example := self._history.example():
                 with suppress(BadDataError):  # It is only a guess.
                     self._warm_open(example, checkpoint)
             if self._history.expects_stored_shape(has_other=bool(self._variants)):
-                variant = self._trace(lambda _: stored, (), {}, (), checkpoint, is_pinned=True)
+                self._trace(lambda _: stored, (), {}, (), checkpoint, is_pinned=True)
+        for variant in self._variants:
+            if variant.is_fixed and variant.pattern == stored:
                 self._expect(variant, stored)
         schedules = [variant.schedule for variant in self._variants]
         interpreted = [operation for schedule in schedules for operation in schedule.interpreted]

@@ -29,6 +29,8 @@ from nnsched.kernels.simd.records import flatten, layout_of
 
 Operand = int
 
+FUNCTION_WORD = 2
+"""Of the instruction that calls it."""
 _OPCODES = {op: getattr(interpreter, op.name) for op in Op if op is not Op.SYMBOL}
 
 

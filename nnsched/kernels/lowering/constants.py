@@ -1,7 +1,7 @@
 """Packed weights and index tables, which all the command buffers of one model share."""
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from typing import NamedTuple, TypeVar
@@ -63,10 +63,19 @@ class Constants:
     """Each lives as long as some command buffer uses it."""
 
     def __init__(self) -> None:
-        self._known: weakref.WeakValueDictionary[Hashable, Constant] = weakref.WeakValueDictionary()
+        self._known: weakref.WeakValueDictionary[tuple[Hashable, ...], Constant] = (
+            weakref.WeakValueDictionary()
+        )
 
     def has(self, key: Hashable, sources: tuple[Array | None, ...]) -> bool:
         return (key, *map(memory_of, sources)) in self._known
+
+    def by_key(self) -> list[tuple[Hashable, Constant]]:
+        return [(key[0], constant) for key, constant in list(self._known.items())]
+
+    def adopt(self, constants: Iterable[tuple[Hashable, Constant]]) -> None:
+        """Takes in what `by_key` gave in another process."""
+        self._known.update(((key, *map(memory_of, each.sources)), each) for key, each in constants)
 
     def total_bytes(self) -> int:
         return sum(constant.data.nbytes for constant in list(self._known.values()))
@@ -75,14 +84,14 @@ class Constants:
         self, key: Hashable, sources: tuple[Array | None, ...], make: Callable[[], Array | Deferred]
     ) -> Constant:
         """`key` and `sources` must decide what `make` gives."""
-        key = key, *map(memory_of, sources)
-        constant = self._known.get(key)
+        whole_key = key, *map(memory_of, sources)
+        constant = self._known.get(whole_key)
         if constant is None:
             if isinstance(made := make(), Deferred):
                 constant = Constant(np.broadcast_to(np.uint8(0), made.nbytes), sources, fill=made.fill)
             else:
                 constant = Constant(made, sources, is_settled=_is_read_in_place(made))
-            self._known[key] = constant
+            self._known[whole_key] = constant
             spill.release(*sources)
         return constant
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from nnsched.core.cache_files import CacheFiles, mark_used
+from nnsched.core.cache_files import CacheFiles, is_trusted, mark_used
 
 MAGIC = b"nnsched kernel 1\n"
 FILES = CacheFiles(r"\w+_[0-9a-f]{32}", b"nnsched kernel ", 250_000_000)
@@ -39,12 +39,12 @@ def read(name: str) -> bytes | None:
     """None if the file is missing or damaged, or if another user could have planted it."""
     try:
         with (folder() / name).open("rb") as file:
-            owner, content = os.fstat(file.fileno()).st_uid, file.read()
+            trusted, content = is_trusted(file), file.read()
     except OSError:
         return None
     mark_used(folder() / name)
     code = content[len(_header("", b"")) :]
-    return code if owner in (0, os.geteuid()) and content.startswith(_header(name, code)) else None
+    return code if trusted and content.startswith(_header(name, code)) else None
 
 
 @cache

@@ -80,6 +80,9 @@ class Function:
         self._symbol, self._address = kernel.symbol(variant), 0
         self._code = disk.read(self._symbol)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self._make.__module__, self._make.__name__, self._record, self._variant)
+
     def request(self) -> None:
         if not (self._address or self._code) and (compilation := _compilation.get()):
             names = self._make.__module__, self._make.__name__, self._symbol
@@ -100,6 +103,11 @@ class Function:
                 engine.finalize_object()
                 self._address, self._code = int(engine.get_function_address(self._symbol)), None
         return self._address
+
+
+def _named(module: str, name: str, record: type, variant: tuple[Hashable, ...]) -> Function:
+    kernel: Kernel = getattr(importlib.import_module(module), name)
+    return kernel.function(record, *variant)
 
 
 def _compiled(function: Callable[..., Any], record: type, symbol: str) -> bytes:

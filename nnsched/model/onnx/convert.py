@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -13,6 +12,7 @@ from nnsched.core.errors import BadDataError, concerning, require
 from nnsched.core.spill import Spill
 from nnsched.graph.graph import Graph, Operation, Origin, Tensor
 from nnsched.graph.structure import check_extent
+from nnsched.model.data_files import DataFiles
 from nnsched.model.model import Model
 from nnsched.model.onnx import contributed
 from nnsched.model.onnx.errors import MissingValueError, UnsupportedError, as_bad_data, printable, support
@@ -42,8 +42,8 @@ NEWEST_OPSET = 29
 
 
 @np.errstate(all="ignore")  # Weights may be infinite, or fold to that.
-def model_from_onnx(source: BinaryIO, name: str, path: Path | None, spill: Spill) -> Model:
-    graph, output_names, symbols, allowance = _imported(source, path, spill)
+def model_from_onnx(source: BinaryIO, name: str, data_files: DataFiles, spill: Spill) -> Model:
+    graph, output_names, symbols, allowance = _imported(source, data_files, spill)
     check_extent(graph)
     with as_bad_data():
         graph = optimized(graph, allowance)
@@ -56,7 +56,7 @@ def model_from_onnx(source: BinaryIO, name: str, path: Path | None, spill: Spill
 
 
 def _imported(
-    source: BinaryIO, path: Path | None, spill: Spill
+    source: BinaryIO, data_files: DataFiles, spill: Spill
 ) -> tuple[Graph, list[str], Symbols, Allowance]:
     """A small file is parsed whole. That holds a copy of the weights, which goes when this returns."""
     try:
@@ -68,7 +68,7 @@ def _imported(
     require(file.graph.output and file.opset_import, "it has no outputs or no opset, so it may be truncated")
     require(opset is None or 0 < opset <= newest, f"it has opset {opset}, and nnsched reads up to {newest}")
     weights, functions = (
-        Weights(path, source, spill),
+        Weights(data_files, source, spill),
         {(f.domain, f.name, f.overload): f for f in file.functions},
     )
     check_node_count(file.graph.node, functions)

@@ -2,19 +2,17 @@
 
 import math
 import os
-import stat
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Hashable
 from typing import BinaryIO
 
 import numpy as np
 from onnx import TensorProto, TypeProto, helper, numpy_helper
 
-from nnsched.core.errors import BadDataError, FileError, reason_for, require
+from nnsched.core.errors import BadDataError, require
 from nnsched.core.spill import Spill
 from nnsched.graph.limits import MAX_CONSTANT_GROWTH, MAX_RANK, MAX_TENSOR_BYTES, SPARE_CONSTANT_BYTES
 from nnsched.graph.types import Array, Kind, TensorType
+from nnsched.model.data_files import DataFiles
 from nnsched.model.onnx.errors import UnsupportedError, support
 from nnsched.model.onnx.wire import OWN_FILE
 from nnsched.model.optimize.values import Allowance
@@ -62,11 +60,11 @@ def declared_type(type_: TypeProto) -> TensorType:
 class Weights:
     """Reads constants, and counts them against the size of the files that they come from."""
 
-    def __init__(self, path: Path | None, file: BinaryIO, spill: Spill) -> None:
+    def __init__(self, data_files: DataFiles, file: BinaryIO, spill: Spill) -> None:
         self.allowance = Allowance(
             MAX_CONSTANT_GROWTH * spill.model_bytes + SPARE_CONSTANT_BYTES, spill=spill
         )
-        self._path, self._file, self._size = path, file, spill.model_bytes
+        self._data_files, self._file, self._size = data_files, file, spill.model_bytes
         self._counted: set[Hashable] = set()
         self._ranges: dict[Hashable, Array] = {}
         """Tensors that name the same bytes share them."""
@@ -107,7 +105,7 @@ class Weights:
             return np.empty(0, np.uint8)
         if location == OWN_FILE:
             return self._read(self._file, self._size, location, offset, size)
-        with self._opened(location) as file:
+        with self._data_files.opened(location) as file:
             status = os.fstat(file.fileno())
             if (key := (status.st_dev, status.st_ino)) not in self._counted:
                 self._counted.add(key)
@@ -121,35 +119,6 @@ class Weights:
         if (key := (location, offset, size)) not in self._ranges:
             self._ranges[key] = self.allowance.spill.read(file, offset, size)
         return self._ranges[key]
-
-    @contextmanager
-    def _opened(self, location: str) -> Iterator[BinaryIO]:
-        if self._path is None:
-            raise BadDataError(
-                f"it is stored in the file {location!r}; load the model by its path, not its bytes"
-            )
-        try:
-            target = _confined(self._path, location)
-            if not stat.S_ISREG(target.stat().st_mode):
-                raise OSError("it is not a regular file")
-            with target.open("rb") as file:
-                yield file
-        except BadDataError:
-            raise
-        except (OSError, RuntimeError, TypeError, ValueError) as failure:
-            raise FileError(f"cannot read its data from {location!r}: {reason_for(failure)}") from failure
-
-
-def _confined(model: Path, location: str) -> Path:
-    """The real file, if it lies under the model's folder.
-
-    A hub's cache links each of a model's files into one store, so it may also lie beside the real model.
-    """
-    relative, outside = Path(location), f"its data in {location!r} lies outside the model's folder"
-    require(not relative.anchor and ".." not in relative.parts, outside)
-    target = (model.parent / relative).resolve()
-    require(target.is_relative_to(model.parent.resolve()) or target.parent == model.resolve().parent, outside)
-    return target
 
 
 def _embedded(tensor: TensorProto) -> Array:

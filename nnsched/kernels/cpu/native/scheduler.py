@@ -265,7 +265,8 @@ def _assist(pool: int, slot: int) -> int:
 
     Worker 0 may have chosen this slot while it held an earlier job, so the caller has scratch of its own.
     """
-    job, start, polls = _job(pool, slot), now(), 0
+    job: int = _job(pool, slot)
+    start, polls = now(), 0
     while atomic_load(pool + 8 * ASSISTED) == job:
         if _contribute(pool, job, 0, int64_at(pool, WORKER_COUNT)):
             _release_successors(pool, job)
@@ -311,7 +312,7 @@ def serve() -> Callable[[Shift], int]:
     def run(p: Shift) -> int:
         mode, guests = flush_denormals(), _job(p.pool, 0)
         if p.action == ASSIST:
-            ended = _assist(p.pool, p.number)
+            ended: int = _assist(p.pool, p.number)
             restore_mode(mode)
             return ended
         worker = 0 if p.number == GUEST else p.number

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from nnsched.core.errors import BadDataError
+from nnsched.kernels.cpu.commands import failing
 from nnsched.kernels.cpu.layers import tiles
 from nnsched.kernels.cpu.layers.blockwise import Packing
 from nnsched.kernels.cpu.layers.matrix import MatrixEngine, is_large_and_dense
@@ -33,7 +34,7 @@ def _share_rows(
     def part(start: int, stop: int) -> list[Call]:
         to = places[site.result] + start * depth * result.dtype.itemsize
         call = make((to, indices + start * size_of(dtype), stop - start, *extents), dtype, result.dtype.name)
-        return [assembler.fallible(call, lambda _: BadDataError(message))]
+        return [assembler.fallible(call, failing(BadDataError, message))]
 
     assembler.share(count, 4 * result.size, part)
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from nnsched.core.errors import Error
+from nnsched.kernels.cpu.commands import failing
 from nnsched.kernels.cpu.native.generation import SEED_BYTES, Noise, Range, arange, noise
 from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.lowering.sites import Site
@@ -27,7 +28,7 @@ def _random(places: Places, site: Site) -> None:
 
     def part(start: int, stop: int) -> list[Call]:
         record = Noise(places[site.result] + 4 * start, stop - start, assembler.scratch(SEED_BYTES))
-        return [assembler.fallible(noise(record, normal), lambda _: Error(message))]
+        return [assembler.fallible(noise(record, normal), failing(Error, message))]
 
     assembler.share(count, 2000 + count * (2 if normal else 1), part)
 

@@ -4,6 +4,7 @@ import math
 
 from nnsched.core.errors import BadDataError
 from nnsched.graph.sizes import is_fixed, larger, same
+from nnsched.kernels.cpu.commands import failing
 from nnsched.kernels.cpu.native.moving import Append, Gather, Update, append, gather, update
 from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.rules.embedding import emit_tied, tied_layer
@@ -50,7 +51,7 @@ def _gather(places: Places, site: Site) -> None:
         first_index = places[site.source(indices)] + start * depth * index_type.dtype.itemsize
         to = places[site.result] + start * row_bytes
         record = Gather(to, places[site.source(data)], first_index, stop - start, *geometry)
-        return [assembler.fallible(gather(record, index_type.dtype.name), lambda _: BadDataError(message))]
+        return [assembler.fallible(gather(record, index_type.dtype.name), failing(BadDataError, message))]
 
     assembler.share(count, call.output.nbytes // 8, part, step=1 if same(tables, 1) else larger(count, 1))
 
@@ -94,7 +95,7 @@ def _append_rows(places: Places, site: Site) -> None:
     )
     message = f"{site.operation.origin}: {MISPLACED}"
     moved = added + (length - added) * places.lies_apart(site.source(), site.result)
-    call = assembler.fallible(append(record), lambda _: BadDataError(message))
+    call = assembler.fallible(append(record), failing(BadDataError, message))
     assembler.command([[call]], batch * heads * moved * row_bytes // 8)
 
 

@@ -1,11 +1,11 @@
 """Operations that write at positions that are data."""
 
 import math
-from collections.abc import Callable
 
 from nnsched.core.errors import BadDataError
 from nnsched.graph.sizes import is_fixed, larger
 from nnsched.graph.types import Extents, Kind, TensorType
+from nnsched.kernels.cpu.commands import Failure, failing
 from nnsched.kernels.cpu.native.scattering import ScatterElements, ScatterRows, scatter_elements, scatter_rows
 from nnsched.kernels.cpu.places import Places, Rule
 from nnsched.kernels.cpu.strided import copy_bytes, filling, mapping, view_of
@@ -25,10 +25,10 @@ def _variant(combine: Combine, type_: TensorType) -> tuple[str, str]:
     return combine.name, type_.dtype.name if combine else f"int{8 * type_.dtype.itemsize}"
 
 
-def _out_of_range(site: Site, extents: Extents) -> Callable[[float], BadDataError]:
+def _out_of_range(site: Site, extents: Extents) -> Failure:
     limits = f" for an extent of {' by '.join(map(str, extents))}" if is_fixed(*extents) else ""
     message = f"{site.operation.origin}: an index is out of range{limits}"
-    return lambda _: BadDataError(message)
+    return failing(BadDataError, message)
 
 
 def _write_rows(
