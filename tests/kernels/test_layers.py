@@ -5,7 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from nnsched import ModelBuilder
+from nnsched import ModelBuilder, Runtime
+from nnsched.devices import CpuDevice
 from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.layers import chains, matrix
 from nnsched.kernels.cpu.layers.winograd import WinogradEngine
@@ -199,6 +200,35 @@ def test_winograd(height, width, channels, monkeypatch):
         net.conv(x, LANES + 2, (3, 3), padding="same", activation="relu"), channels, (3, 3), padding="same"
     )
     check(net.b.build(net.b.add(x, y)), threads=2)
+
+
+@pytest.mark.skipif(not target.current().is_x86, reason="others multiply bytes as floats")
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize(("size", "channels"), [((1, 1), 3), ((5, 4), 4 * LANES + 1), ((7, 9), 900)])
+def test_winograd_in_integers_gives_just_what_a_plain_product_does(dtype, size, channels, monkeypatch):
+    net = Layers(dtype)
+    x = net.input(2, *size, channels)
+    y = net.conv(net.conv(x, LANES + 3, (3, 3), padding="same"), channels, (3, 3), padding="same")
+    model, limits, results = net.b.build(net.b.add(x, y, **net.coding())), np.iinfo(dtype), []
+    data = net.rng.choice([limits.min, limits.max, 3, 100], x.shape).astype(dtype)
+    for engine in (matrix.MatrixEngine, WinogradEngine):
+        monkeypatch.setattr(chains, "_engine", lambda layer, _, engine=engine: engine(layer))
+        with Runtime([CpuDevice(2)], strict=True) as runtime:
+            results.append(runtime.compile_sync(model).run_sync(data)[0])
+    np.testing.assert_array_equal(*results)
+    check(model, threads=2, units=3)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "int64"])
+@pytest.mark.parametrize("planes", [2, 3, 4])
+def test_a_few_planes_are_interleaved(dtype, planes):
+    b = ModelBuilder()
+    pictures = [
+        b.input(f"x{size}", (2, planes, 1, size), dtype, **coding)
+        for size in (3, LANES, 5 * LANES + 7)
+        for coding in [{"scale": 1} if dtype == "uint8" else {}]
+    ]
+    check(b.build(*(b.transpose(each, perm=[0, 2, 3, 1]) for each in pictures)), threads=2)
 
 
 @pytest.mark.parametrize("channels", [7 * LANES - 3, 8 * LANES + 1, 9 * LANES])

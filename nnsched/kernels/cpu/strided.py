@@ -8,7 +8,7 @@ from nnsched.graph.sizes import all_same, divide_up, equal, hint_of, is_fixed, s
 from nnsched.graph.types import Extents, TensorType
 from nnsched.kernels.cpu.assembler import Assembler
 from nnsched.kernels.cpu.native.elementwise import Elementwise, Operand, elementwise
-from nnsched.kernels.cpu.native.moving import Axis, Copy, copy
+from nnsched.kernels.cpu.native.moving import Axis, Copy, copy, interleave
 from nnsched.kernels.cpu.native.numbers import Storage
 from nnsched.kernels.cpu.tasks import Step
 from nnsched.kernels.lowering.coding import UNBOUNDED, Coding, coding_of, dense_strides
@@ -18,7 +18,7 @@ from nnsched.kernels.simd.records import NULL, Address
 
 _PLAIN = Coding(1, 0, *UNBOUNDED)
 _ABSENT = Operand(NULL, 0, 0, 0, _PLAIN)
-_KERNEL_AXES = 3
+_KERNEL_AXES, _MOST_PLANES = 3, 4
 
 
 class View(NamedTuple):
@@ -115,7 +115,12 @@ def copying(shape: Extents, to: View, source: View) -> Walk:
         record = Copy(
             addresses[0], addresses[1], run, *(Axis(axis.extent, *axis.strides) for axis in axes[:-1])
         )
-        return copy(record, run if is_fixed(run) and run in (1, 2, 4, 8) else None)
+        unit = run if is_fixed(run) and run in (1, 2, 4, 8) else None
+        if unit and is_fixed(planes := record.inner.extent) and 1 < planes <= _MOST_PLANES:
+            steps = record.inner.target, record.middle.source, record.middle.target
+            if all_same(steps, (unit, unit, unit * planes)):
+                return interleave(record, unit, planes)
+        return copy(record, unit)
 
     axes = _collapsed(shape, (to, source), may_repeat=False)
     return Walk(

@@ -97,6 +97,16 @@ def splat(scalar: Value, lanes: int | None = None) -> Value:
     return Value(builder().shuffle_vector(first, first, ir.VectorType(I32, lanes)(None)))
 
 
+def joined(vectors: Sequence[Value]) -> Value:
+    """One vector with all their lanes in turn, and perhaps some more after them."""
+    if len(vectors) == 1:
+        return vectors[0]
+    pairs = zip(vectors[::2], [*vectors[1::2], vectors[0]], strict=False)
+    lanes = 2 * vectors[0].ir.type.count
+    order = ir.VectorType(I32, lanes)(list(range(lanes)))
+    return joined([Value(builder().shuffle_vector(a.ir, b.ir, order)) for a, b in pairs])
+
+
 def unify(*operands: Any) -> list[Value]:
     """All in the type of the first vector among them, or else of the first `Value`."""
     values = [each for each in operands if isinstance(each, Value)]

@@ -32,7 +32,7 @@ _OFFSET_CYCLES = 10
 
 
 class Rows(NamedTuple):
-    """Rows of float32."""
+    """Rows of float32, or of what another dot takes and gives."""
 
     address: Address
     stride: int
@@ -113,7 +113,7 @@ class Matrix:
 
         strides = [(rows.stride, 0) for rows in (source, result, added)]
         epilogue = Epilogue(
-            "float32", residual=addend and "float32", clamps=limit < math.inf, clamps_last=False
+            self.dot.sums, residual=addend and "float32", clamps=limit < math.inf, clamps_last=False
         )
         return self.times(assembler, source.address, (count, 1), strides, epilogue, output, channels, repeat)
 

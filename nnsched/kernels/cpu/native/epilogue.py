@@ -91,7 +91,7 @@ def finish(
             scale = scales[column] if scales else None
             if epilogue.quantized:
                 value = _quantized(epilogue, out, value, scale, residual)
-            else:
+            elif epilogue.dtype != "int32":  # Those are plain sums, which a later kernel finishes.
                 value = _real(epilogue, out, value, scale, residual)
                 if epilogue.has_slopes:
                     value = FORMULAS["PRELU"](value, load(out.slopes + 4 * channel), 0)

@@ -1,7 +1,7 @@
 """Kernels that move bytes: by strides, and by indices."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nnsched.kernels.cpu.native.journal import save
 from nnsched.kernels.simd import target
@@ -9,7 +9,7 @@ from nnsched.kernels.simd.access import int32_at, int64_at, load, load_scalar, s
 from nnsched.kernels.simd.kernel import Kernel
 from nnsched.kernels.simd.records import Address
 from nnsched.kernels.simd.staging import staged, subroutine
-from nnsched.kernels.simd.value import I8, I64, Value, constant, splat
+from nnsched.kernels.simd.value import I8, I64, Value, constant, joined, splat
 
 
 class Axis(NamedTuple):
@@ -116,6 +116,31 @@ def copy(unit: int | None) -> Callable[[Copy], None]:
                 source = p.source + i * p.outer.source + j * p.middle.source
                 for k in range(p.inner.extent):
                     move(to + k * p.inner.target, source + k * p.inner.source, p.run_bytes)
+
+    return run
+
+
+@Kernel
+def interleave(unit: int, planes: int) -> Callable[[Copy], None]:
+    """A copy whose inner axis takes one unit from each of a few planes, as a picture's colours are joined."""
+    dtype, lanes = f"int{8 * unit}", target.current().lanes
+    order = [plane * lanes + lane for lane in range(lanes) for plane in range(planes)]
+
+    @staged
+    def step(p: Any, to: Value, source: Value, count: Value | None = None) -> None:
+        mixed = joined([load(source + at * p.inner.source, dtype, count) for at in range(planes)]).pick(order)
+        for start in range(0, len(order), lanes):
+            left = None if count is None else planes * count - start
+            store(to + unit * start, mixed.pick(range(start, start + lanes)), left)
+
+    def run(p: Copy) -> None:
+        whole = p.middle.extent // lanes * lanes
+        for i in range(p.outer.extent):
+            to, source = p.target + i * p.outer.target, p.source + i * p.outer.source
+            for at in range(0, whole, lanes):
+                step(p, to + at * unit * planes, source + at * unit)
+            if whole < p.middle.extent:
+                step(p, to + whole * unit * planes, source + whole * unit, p.middle.extent - whole)
 
     return run
 
