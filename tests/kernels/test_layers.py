@@ -308,6 +308,25 @@ def byte_products(monkeypatch):
     return chosen
 
 
+@pytest.mark.parametrize("weight", [-65, -64, 64, 65])
+def test_sums_of_small_weights_never_saturate(weight):
+    b, depth = ModelBuilder(), 38
+    weights = b.constant(np.full((LANES + 3, depth), weight, np.int8), scale=1 / weight**2 / depth)
+    x, levels = (
+        b.input("x", (9, depth), "int8", scale=0.25, zero_point=-128),
+        np.full((9, depth), 127, np.int8),
+    )
+    with Runtime([CpuDevice(1)], strict=True) as runtime:
+        net = runtime.compile_sync(b.build(b.fully_connected(x, weights, scale=0.01, zero_point=0)))
+        assert set(net.run_sync(levels)[0].flat) == {round(255 * 0.25 / weight / 0.01)}
+
+
+def test_small_weights_with_rounded_inputs():
+    net = Layers()
+    weights = net.b.constant(net.rng.integers(-64, 65, (50, 21), np.int8), scale=0.004)
+    check(net.b.build(net.b.fully_connected(net.b.round_to_8_bits(net.input(9, 21), by_row=True), weights)))
+
+
 def test_the_path_for_vnni(byte_products):
     net = Layers("int8")
     x = net.input(1, 11, 9, 7)

@@ -19,7 +19,7 @@ from nnsched.kernels.cpu.native.epilogue import Epilogue, Output, Scaling
 from nnsched.kernels.cpu.native.gemm import Gemm, Repeat, gemm
 from nnsched.kernels.cpu.native.offsets import Offsets, pixel_offsets, tile_pixels
 from nnsched.kernels.cpu.tasks import Span, Step, when
-from nnsched.kernels.lowering.constants import Deferred
+from nnsched.kernels.lowering.constants import Deferred, once_for_each_array
 from nnsched.kernels.lowering.layer import CONVOLUTIONS, Layer, Weights
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.records import NULL, Address
@@ -139,11 +139,14 @@ def _choose_dot(layer: Layer) -> dots.Dot:
     if not layer.sums_bytes:
         return dots.FLOATS
     if machine.has_byte_products:
-        if _fit_bytes(weights):
+        if _lie_within(weights, -128, 127):
             return dots.QUADS._replace(is_dynamic=not layer.is_quantized)
         pays = weights.filter.size >= _WORTH_SHIFTING and layer.shape.groups == 1
         if pays and layer.is_quantized and layer.inputs % 4 == 0:
             return dots.QUADS._replace(is_shifted=True)
+    elif machine.is_x86 and machine.lanes > 4 and _lie_within(weights, -64, 64):
+        # ONNX Runtime's quantiser gives such weights with `reduce_range`.
+        return dots.QUADS._replace(is_dynamic=not layer.is_quantized, adds_in_halves=True)
     return dots.PAIRS._replace(is_dynamic=not layer.is_quantized) if machine.is_x86 else dots.FLOATS
 
 
@@ -154,12 +157,15 @@ def is_large_and_dense(layer: Layer) -> bool:
     return is_dense and weights.type.kind.is_float and weights.filter.size >= _WORTH_NARROWING
 
 
-def _fit_bytes(weights: Weights) -> bool:
-    """Whether they are within int8 without their zero point."""
-    stored, zero = weights.filter, weights.type.zero_point
-    if stored.dtype == np.int8 and not zero:
-        return True
-    return int(stored.min()) - zero >= -128 and int(stored.max()) - zero <= 127
+def _lie_within(weights: Weights, low: int, high: int) -> bool:
+    """Without their zero point."""
+    least, most = (each - weights.type.zero_point for each in _extremes(weights.origins[0]))
+    return low <= least and most <= high
+
+
+@once_for_each_array
+def _extremes(stored: Array) -> tuple[int, int]:
+    return int(stored.min()), int(stored.max())
 
 
 class MatrixEngine(Engine):

@@ -94,6 +94,8 @@ def grouped(section: Section, rows: int) -> list[tuple[Section, int]]:
 def product_cycles(pixels: int, channels: int, steps: int, dot: dots.Dot, epilogue: int) -> int:
     machine = target.current()
     per_product = 0.5 if dot.depth != 2 or machine.has_vnni else 1 if machine.lanes == 16 else 0.6
+    if dot.adds_in_halves:
+        per_product = 1.5 if machine.lanes == 16 else 1
     total = 0
     for section in sections(channels):
         rows = tile_rows(pixels, section.columns, dot)

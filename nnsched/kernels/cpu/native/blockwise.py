@@ -21,14 +21,11 @@ from nnsched.kernels.simd.records import Address
 from nnsched.kernels.simd.staging import builder, staged
 from nnsched.kernels.simd.value import (
     F32,
-    I8,
-    I16,
     I32,
     I64,
     Value,
     across,
     at_least,
-    call,
     constant,
     first_lane,
     multiply_add,
@@ -194,13 +191,10 @@ def _adds_in_halves(dtype: str) -> bool:
 
 
 def _accumulate(dtype: str, sums: Value | None, source: Value, field: Value) -> Value:
-    lanes = target.current().lanes
     if not _adds_in_halves(dtype):
         assert sums is not None
         return dots.accumulate(dots.QUADS if dtype == "int8" else dots.PAIRS, sums, field, source)
-    name = {16: "avx512.pmaddubs.w.512", 8: "avx2.pmadd.ub.sw", 4: "ssse3.pmadd.ub.sw.128"}[lanes]
-    operands = field.bits_as(I8, 4 * lanes), source.bits_as(I8, 4 * lanes)
-    halves = call(f"llvm.x86.{name}", ir.VectorType(I16, 2 * lanes), *operands)
+    halves = dots.pair_sums(field, source)
     return halves if sums is None else _opaque(sums + halves)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from nnsched.kernels.cpu.native.numbers import as_float
 from nnsched.kernels.simd import target
 from nnsched.kernels.simd.access import load, load_scalar, size_of
-from nnsched.kernels.simd.value import I8, I16, Value, call, multiply_add, splat
+from nnsched.kernels.simd.value import I8, I16, Value, call, constant, multiply_add, shaped, splat
 
 
 class Dot(NamedTuple):
@@ -15,6 +15,8 @@ class Dot(NamedTuple):
     """Whether each row of the source has a step and a zero point of its own."""
     is_shifted: bool = False
     """Whether the weights are all too small by one amount, which an offset for each row makes up for."""
+    adds_in_halves: bool = False
+    """Whether pairs of products are first summed in 16 bits, which holds them if no weight passes 64."""
 
     @property
     def depth(self) -> int:
@@ -59,7 +61,18 @@ def load_weights(dot: Dot, address: Value) -> Value:
 def accumulate(dot: Dot, sums: Value, source: Value, weights: Value) -> Value:
     if dot.sums == "float32":
         return multiply_add(source, weights, sums)
+    if dot.adds_in_halves:
+        ones = splat(constant(1, I16), 2 * target.current().lanes)
+        return _add_pairs(sums, pair_sums(source, weights), ones)
     return (_add_pairs if dot.depth == 2 else _add_quads)(sums, source, weights)
+
+
+def pair_sums(unsigned: Value, signed: Value) -> Value:
+    """Of the products of neighbouring bytes, in 16 bits. They saturate."""
+    lanes = target.current().lanes
+    name = {16: "avx512.pmaddubs.w.512", 8: "avx2.pmadd.ub.sw", 4: "ssse3.pmadd.ub.sw.128"}[lanes]
+    operands = unsigned.bits_as(I8, 4 * lanes), signed.bits_as(I8, 4 * lanes)
+    return call(f"llvm.x86.{name}", shaped(I16, 2 * lanes), *operands)
 
 
 def _add_pairs(sums: Value, source: Value, weights: Value) -> Value:
