@@ -50,7 +50,11 @@ async def priorities() -> None:
         bulk = partial(ssd.run, *random_inputs(ssd), priority=nnsched.Priority.LOW)
         jobs = [(paths[0], face), *[(paths[1], ssd)] * BULK_CLIENTS]
         theirs = [partial(asyncio.to_thread, litert(path, 1, random_inputs(net))) for path, net in jobs]
-        contenders = {"nnsched": (urgent, [bulk] * BULK_CLIENTS), "LiteRT": (theirs[0], theirs[1:])}
+        contenders = {
+            "nnsched": (urgent, [bulk] * BULK_CLIENTS),
+            "nnsched, idle": (urgent, []),
+            "LiteRT": (theirs[0], theirs[1:]),
+        }
         rounds = [[await turn(*clients) for clients in contenders.values()] for _ in range(ROUNDS)]
     for name, turns in zip(contenders, zip(*rounds, strict=True), strict=True):
         latencies, rates = zip(*turns, strict=True)
