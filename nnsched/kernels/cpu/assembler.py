@@ -34,7 +34,7 @@ from nnsched.memory.preference import round_up
 
 HANDOVER_CYCLES = 6_000
 """What it costs to share a command between threads: the signals, and data moving between caches."""
-TASK_CYCLES = 1_000_000
+TASK_CYCLES = 400_000
 """Urgent work waits for the end of a task, so none should take much longer than this."""
 
 

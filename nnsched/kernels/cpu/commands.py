@@ -53,7 +53,7 @@ IDLE_FRAME_BYTES = 32 << 20
 _RUNS_REMEMBERED = 32
 _MOST_SPARE_BYTES = 1 << 30
 INLINE_CYCLES = 1_000_000
-"""Some 0.3 ms, or one task. Handing less to a thread would cost the event loop nearly as much as doing it."""
+"""Some 0.3 ms. Handing less to a thread would cost the event loop nearly as much as doing it."""
 _LONGEST_TIMEOUT = 2**32
 """Seconds. In nanoseconds it still fits in a word."""
 
