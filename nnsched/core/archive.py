@@ -12,7 +12,9 @@ import logging
 import os
 import pickle
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -30,6 +32,8 @@ _SEAL_END = len(_HEADER) + blake3.digest_size
 _OFFSET_BYTES, _ALIGNMENT = 8, 64
 
 _Array = NDArray[Any]
+_Reducers = Mapping[type, Callable[[Any], Any]]
+_imported_at = time.time_ns()
 _log = logging.getLogger("nnsched")
 
 
@@ -41,6 +45,32 @@ class _View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: np.dtype[Any]
+
+
+class _Writer(pickle.Pickler):
+    """Leaves out the shared objects and the arrays, and gives each a number, in that order."""
+
+    def __init__(self, file: BinaryIO, shared: Sequence[object], reducers: _Reducers) -> None:
+        self.dispatch_table = {**copyreg.dispatch_table, **reducers}
+        super().__init__(file)
+        self.arrays: list[_Array] = []
+        self._numbers = {id(each): at for at, each in enumerate(shared)}
+
+    def persistent_id(self, part: Any) -> int | None:
+        is_plain = type(part) is np.ndarray and part.size and not part.dtype.hasobject
+        if is_plain and id(part) not in self._numbers:
+            self._numbers[id(part)] = len(self._numbers)
+            self.arrays.append(part)
+        return self._numbers.get(id(part))
+
+
+class _Reader(pickle.Unpickler):
+    def __init__(self, file: BinaryIO, parts: Sequence[object]) -> None:
+        super().__init__(file)
+        self._parts = parts
+
+    def persistent_load(self, number: int) -> object:
+        return self._parts[number]
 
 
 class Archive:
@@ -71,26 +101,12 @@ class Archive:
         start = int.from_bytes(memory[_SEAL_END:][:_OFFSET_BYTES], "little")
         index = io.BytesIO(memory[start:].tobytes())
         parts = [*self._shared, *(self._array(view, memory) for view in pickle.load(index))]
+        return _Reader(index, parts).load()
 
-        class Reader(pickle.Unpickler):
-            persistent_load = parts.__getitem__
-
-        return Reader(index).load()
-
-    def store(self, value: object, reducers: Mapping[type, Callable[[Any], Any]] | None = None) -> None:
+    def store(self, value: object, reducers: _Reducers | None = None) -> None:
         """`reducers` are as in `copyreg`, for the types that hold addresses or the like."""
-        pickled, numbers = io.BytesIO(), {id(each): at for at, each in enumerate(self._shared)}
-        arrays: list[_Array] = []
-
-        class Writer(pickle.Pickler):
-            dispatch_table = {**copyreg.dispatch_table, **(reducers or {})}  # noqa: RUF012
-
-            def persistent_id(self, part: Any) -> int | None:
-                is_plain = type(part) is np.ndarray and part.size and not part.dtype.hasobject
-                if is_plain and id(part) not in numbers:
-                    numbers[id(part)] = len(numbers)
-                    arrays.append(part)
-                return numbers.get(id(part))
+        writer = _Writer(pickled := io.BytesIO(), self._shared, reducers or {})
+        arrays = writer.arrays
 
         def write(file: BinaryIO) -> None:
             file.seek(_SEAL_END + _OFFSET_BYTES)
@@ -106,8 +122,9 @@ class Archive:
             file.write(_HEADER + seal)
 
         try:
-            Writer(pickled).dump(value)
-            COMPILATIONS.write(self._path, write)
+            if _software():
+                writer.dump(value)
+                COMPILATIONS.write(self._path, write)
         except (OSError, RecursionError) as failure:
             _log.info("nothing was cached in %s: %s", self._path.parent, failure)
 
@@ -180,6 +197,12 @@ def _overlapping(arrays: Sequence[_Array]) -> Iterator[tuple[int, int, list[_Arr
 
 
 @cache
-def _software() -> tuple[str, ...]:
+def _software() -> tuple[str, ...] | None:
+    """None if the package has been upgraded under this process, whose code the files then no longer show."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return blake3(b"\0".join(map(Path.read_bytes, sources))).hexdigest(), sys.version, np.__version__
+    with suppress(FileNotFoundError):
+        digest = blake3(b"\0".join(map(Path.read_bytes, sources))).hexdigest()
+        if sources and all(each.stat().st_ctime_ns <= _imported_at for each in sources):
+            return digest, sys.version, np.__version__
+    _log.info("models are not cached, since nnsched's files have changed since it was imported")
+    return None

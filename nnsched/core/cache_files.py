@@ -1,11 +1,13 @@
 """Writes cached files, and keeps their folder within a size by dropping those that were used longest ago.
 
-The folder may be one that the user named, so a file is deleted only if its name and first bytes are ours.
+The folder may be one that the user named, so a file is deleted only if it is ours: by its name and, unless
+it is a draft, by its first bytes.
 """
 
 import os
 import re
 import secrets
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +17,9 @@ from typing import BinaryIO
 from nnsched.core.errors import require
 
 Folder = str | os.PathLike[str]
+
+_DRAFT, _DRAFT_SECONDS = r"[0-9a-f]{64}\.[0-9a-f]{16}\.tmp", 600
+"""A draft that has not grown for so long was left by a process that was killed."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +37,15 @@ class CacheFiles:
                         found[path] = path.stat()
         return found
 
-    def trim(self, folder: Path, most_bytes: int | None = None) -> None:
+    def trim(self, folder: Path, most_bytes: int | None = None, spared: int = 0) -> None:
+        """The `spared` files that were used last stay, however large they are."""
         room, files = self.most_bytes if most_bytes is None else most_bytes, self.listed(folder)
-        for path in sorted(files, key=lambda path: files[path].st_mtime_ns, reverse=True):
-            if (room := room - max(files[path].st_size, 1)) < 0:
+        for draft in folder.glob("*.tmp"):
+            with suppress(FileNotFoundError):
+                if re.fullmatch(_DRAFT, draft.name) and time.time() - draft.stat().st_mtime > _DRAFT_SECONDS:
+                    draft.unlink()
+        for at, path in enumerate(sorted(files, key=lambda path: files[path].st_mtime_ns, reverse=True)):
+            if (room := room - max(files[path].st_size, 1)) < 0 and at >= spared:
                 with suppress(FileNotFoundError):
                     with path.open("rb") as file:
                         is_ours = file.read(len(self.magic)) == self.magic
@@ -50,9 +60,9 @@ class CacheFiles:
             with draft.open("x+b") as file:
                 draft.chmod(draft.stat().st_mode & 0o644)  # Its owner answers for what it holds.
                 fill(file)
-            if (room := self.most_bytes - draft.stat().st_size) >= 0:
-                self.trim(path.parent, room)
-                draft.replace(path)
+            # A model needs two entries, which must not evict each other.
+            self.trim(path.parent, self.most_bytes - draft.stat().st_size, spared=1)
+            draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
 

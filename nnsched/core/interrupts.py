@@ -38,7 +38,7 @@ _sigaction = ctypes.PyDLL(None).sigaction
 
 
 def uninterrupted(action: Callable[[*Ts], T], *arguments: *Ts) -> T:
-    """Calls an action that does not block. Signals that come meanwhile are handled when it has returned."""
+    """Calls an action that returns soon. Signals that come meanwhile are handled when it has."""
     global exposed
     if threading.get_ident() != exposed:
         return action(*arguments)

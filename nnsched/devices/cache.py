@@ -13,6 +13,7 @@ import numpy as np
 from nnsched.core import spill
 from nnsched.core.cache_files import COMPILATIONS, mark_used
 from nnsched.graph.graph import Graph
+from nnsched.graph.types import Rounding
 
 _log = logging.getLogger("nnsched")
 
@@ -66,6 +67,8 @@ def fingerprint(graph: Graph, *, values: bool = True, hasher: Callable[[bytes], 
     digest = hasher(repr((type(graph).__name__, graph.inputs, graph.outputs, graph.relaxed)).encode())
     for tensor in graph.tensors:
         digest.update(repr((tensor.type, tensor.value is None)).encode())
+        if tensor.type.rounding is not Rounding.NNAPI:  # The repr leaves it out.
+            digest.update(tensor.type.rounding.name.encode())
         if values and tensor.value is not None:
             if not tensor.value.flags.c_contiguous:  # The pieces come in the order of memory.
                 digest.update(repr(tensor.value.strides).encode())

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -13,8 +14,10 @@ import pytest
 
 import nnsched
 from nnsched import BadDataError, Error, Runtime
+from nnsched.core import archive
 from nnsched.core.archive import Archive
 from nnsched.devices import CpuDevice
+from nnsched.graph.types import Rounding
 from nnsched.kernels.cpu.program import Program
 
 onnx = pytest.importorskip("onnx")
@@ -131,6 +134,22 @@ def test_another_users_entries_are_not_read(opened, tmp_path):
     work_of(opened, path := write(tmp_path / "model.onnx", 0))
     with mock.patch("nnsched.core.archive.is_trusted", return_value=False):
         assert work_of(opened, path) == (True, True)
+
+
+def test_a_process_that_is_older_than_its_source_stores_nothing(opened, tmp_path, monkeypatch):
+    monkeypatch.setattr(archive, "_imported_at", 0)
+    monkeypatch.setattr(archive, "_software", archive._software.__wrapped__)
+    work_of(opened, write(tmp_path / "model.onnx", 0))
+    assert not list(tmp_path.glob("cache/*"))
+
+
+def test_rounding_is_part_of_a_steps_key(opened):
+    b = nnsched.ModelBuilder()
+    model = b.build(b.quantize(b.input("x", (2,)), scale=1.0, zero_point=0))
+    for rounding, expected in (Rounding.NNAPI, [1, 3]), (Rounding.LITERT, [0, 2]):
+        tensors = (replace(each, type=replace(each.type, rounding=rounding)) for each in model.graph.tensors)
+        with opened(replace(model, graph=replace(model.graph, tensors=tuple(tensors)))) as (net, _):
+            assert net.run_sync(np.float32([0.5, 2.5]))[0].tolist() == expected
 
 
 def test_a_cached_net_maps_its_weights_outlives_the_folder_and_explains_failures(opened, tmp_path):

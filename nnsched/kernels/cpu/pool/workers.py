@@ -104,21 +104,21 @@ class Workers:
 
         It returns when the job has ended, when another arrives, or after some milliseconds.
         """
-        chores: _Chores = []
-        with self._lock:
-            job.arrival = next(self._arrivals)
-            is_alone = not (self._slotted or self._is_closed) and self._assisting.acquire(blocking=False)
-            if slot := is_alone and self._seat(job, job.priority, chores):
-                self._state.launch_for_caller(slot)
-        if not is_alone:
+        if not self._assisting.acquire(blocking=False):
             self.submit(job)
             return
+        chores: _Chores = []
         try:
-            has_ended = slot and self._state.assist(slot)
+            with self._lock:
+                job.arrival, slot = next(self._arrivals), None
+                if self._slotted or self._is_closed:
+                    chores.append(partial(self.submit, job))
+                elif slot := self._seat(job, job.priority, chores):
+                    self._state.launch_for_caller(slot)
+            if slot and self._state.assist(slot):
+                chores.append(partial(self._reap, slot))
         finally:
             self._assisting.release()
-        if slot and has_ended:
-            self._reap(slot)
         _do(chores)
 
     def promote(self, job: Job, priority: Priority) -> None:
