@@ -73,7 +73,7 @@ class Value:
 
     def reduced(self, kind: str, axes: "Value | Iterable[int]", *, keep: bool = False) -> "Value":
         named = axes if isinstance(axes, Value) else tuple(axes)
-        return self.apply(kind, axes=named, keep_dims=keep, to_scalar=not keep)
+        return self.apply(kind, axes=named, keep_dims=keep, to_scalar=not (keep and self.type.rank))
 
     def made_by(self, *kinds: str) -> "Node | None":
         """Its node, if that is of one of these kinds and has no fused activation."""

@@ -5,7 +5,7 @@ import pytest
 
 import nnsched
 from nnsched.ops.reference import run_graph
-from tests.onnx_files import agreeing, agreeing_on_the_cpu, noise, onnx_file
+from tests.onnx_files import agreeing, agreeing_on_the_cpu, assert_gives, noise, onnx_file
 
 SQUEEZE_IF_ONE = """n = Shape <start = 2> (x) single = Equal (n, one) a = If (single) <
     then_branch = yes () => (t) { t = Squeeze (x, two) }, else_branch = no () => (e) { e = Identity (x) }>"""
@@ -48,3 +48,10 @@ def test_a_rank_that_the_operator_cannot_take_fails_in_the_run():
     graph = agreeing(file_of("a = Squeeze (x)", "y = InstanceNormalization (a, v, v)"), [noise(2, 4, 5)])
     with pytest.raises(nnsched.BadDataError, match="InstanceNormalization"):
         run_graph(graph, [noise(1, 4, 1)])
+
+
+@pytest.mark.parametrize("kind", ["Mean", "Max", "L2", "LogSumExp"])
+@pytest.mark.parametrize("attributes", ["", "<keepdims = 0>", "<axes = [-1]>"])
+def test_a_reduced_scalar_stays_one(kind, attributes):
+    file = onnx_file(f"(float x) => (y) {{ y = Reduce{kind} {attributes} (x) }}")
+    assert_gives(file, ([np.array(2, np.float32)], [np.array(2, np.float32)]))

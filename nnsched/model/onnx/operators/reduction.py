@@ -16,6 +16,8 @@ def _reduced(op: Operator, kind: str, x: Value, *, keep: bool = False) -> Value:
     named = axes if axes and axes.type.shape != (0,) else None if idle else range(x.rank)
     if named is None:
         return x
+    if x.type.rank == 0:  # PyTorch lets a scalar have an axis, and ONNX Runtime ignores any.
+        named = range(0)
     kind = _OF_BOOLEANS.get(kind, kind) if x.kind is Kind.BOOL else kind
     return x.reduced(kind, named, keep=keep)
 
