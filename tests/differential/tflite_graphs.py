@@ -78,6 +78,9 @@ class TfliteTrace(Trace):
         if real and kind == "MUL":
             # By the quantisation specification the product saturates, but LiteRT rescales it in 32 bits.
             needs(inputs[0].scale * inputs[1].scale / like.scale * 255**2 < 2**30)
+        if real and kind in ("ADD", "SUB"):
+            # LiteRT overflows or aborts the process if the result's step is this much the finer.
+            needs(max(each.scale for each in inputs) / like.scale < 2**19)
         compute, rounds = (
             _computer(kind, inputs, like, attrs),
             kind not in _MOVING.split() or bool(real and fields.get("fusedActivationFunction")),
