@@ -2,9 +2,10 @@ PYTHON ?= python3
 EXTRA ?= test
 SEEDS ?= 0:1000
 FORMATS ?= onnx tflite
+KERNELS ?=
 BIN := .venv/bin
 
-.PHONY: demo test differential exports open-shapes voice lint
+.PHONY: demo test differential exports open-shapes narrow-vectors voice lint
 
 demo: .venv/has-core
 	$(BIN)/nnsched demo
@@ -20,6 +21,12 @@ exports: .venv/has-full-test
 
 open-shapes: .venv/has-$(EXTRA)
 	NNSCHED_SEEDS=100 $(BIN)/pytest -n auto tests/kernels/test_open_shapes.py
+
+narrow-vectors: .venv/has-$(EXTRA)
+	if grep -qw avx2 /proc/cpuinfo; then \
+	    NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c $(BIN)/pytest -n auto tests/kernels $(KERNELS); \
+	fi
+	NUMBA_CPU_NAME=generic $(BIN)/pytest -n auto tests/kernels $(KERNELS)
 
 # transformers needs an older tokenizers than the other tests do.
 voice: .venv/voice/ready

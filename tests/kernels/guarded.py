@@ -7,6 +7,7 @@ from contextlib import closing
 from unittest import mock
 
 import numpy as np
+import pytest
 
 from nnsched.core.policy import DEFAULT_LOOP_TIMEOUT
 from nnsched.kernels.cpu.commands import Frame
@@ -15,6 +16,7 @@ from nnsched.kernels.cpu.pool.job import Job
 from nnsched.kernels.cpu.pool.workers import Workers
 from nnsched.kernels.cpu.program import Program
 from nnsched.kernels.cpu.runner import Hooks
+from nnsched.kernels.simd import target
 from nnsched.memory.packing import strategy_for
 from nnsched.ops.reference import run_graph
 
@@ -44,6 +46,10 @@ def random_values(rng, shape, dtype):
 
 
 def table_of(model, threads=1):
+    if not target.current().has_float16 and any(
+        each.type.dtype == np.float16 for each in model.graph.tensors
+    ):
+        pytest.skip("the processor cannot convert float16, so the reference computes it")
     program = Program(model.graph, Context(threads, strategy_for(multi_axis=True)))
     assert program.warm() == []
     table = program.ready_commands(
