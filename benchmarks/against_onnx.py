@@ -52,7 +52,8 @@ def jobs() -> Iterator[tuple[str, Path, list[Array]]]:
 
 
 def job_for(path: Path) -> tuple[str, Path, list[Array]]:
-    inputs = nnsched.load(path).inputs
+    graph = nnsched.load(path).graph
+    inputs = graph.types(graph.inputs)
     is_text = inputs[0].dtype.kind == "i"
     return str(path), path, sentences(1, 128)[: len(inputs)] if is_text else [noise(1, 3, 224, 224)]
 
