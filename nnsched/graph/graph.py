@@ -1,7 +1,7 @@
 """A graph: tensors, and the operations between them in an order that can be run."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -124,3 +124,17 @@ class Graph:
                 needed.update(operation.reads)
                 kept.append(operation)
         return self.extract(kept[::-1], self.inputs, self.outputs)
+
+
+BODIES = {"IF": ("then_branch", "else_branch"), "WHILE": ("condition", "body")}
+
+
+def bodies_of(operation: Operation) -> tuple[Graph, ...]:
+    return tuple(operation.attrs[name] for name in BODIES.get(operation.kind, ()))
+
+
+def all_graphs(graph: Graph) -> Iterator[Graph]:
+    yield graph
+    for operation in graph.operations:
+        for body in bodies_of(operation):
+            yield from all_graphs(body)

@@ -5,10 +5,9 @@ from collections.abc import Iterable
 from nnsched.core.policy import ExecutionPreference
 from nnsched.devices.cost.prediction import UNLISTED, performance_of
 from nnsched.devices.interface import Device
-from nnsched.graph.graph import Graph, Operation
+from nnsched.graph.graph import Graph, Operation, all_graphs, bodies_of
 from nnsched.graph.types import Kind
 from nnsched.model.delegate import forms_of
-from nnsched.plan.bodies import all_graphs, bodies_of
 from nnsched.plan.partition import Choice, Choices, Rejection
 from nnsched.plan.support import Survey, unplaceable
 

@@ -10,9 +10,8 @@ from nnsched.core.errors import BadDataError
 from nnsched.core.levels import Feature
 from nnsched.core.policy import ExecutionPreference
 from nnsched.devices.interface import Device
-from nnsched.graph.graph import Graph, Operation
+from nnsched.graph.graph import Graph, Operation, all_graphs, bodies_of
 from nnsched.plan.android import contenders, place_as_android
-from nnsched.plan.bodies import all_graphs, bodies_of
 from nnsched.plan.order import Group, group, varied_orders
 from nnsched.plan.partition import Choice, Choices, Rejection
 from nnsched.plan.prices import Price, Prices

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 from nnsched.core.levels import FeatureLevel
 from nnsched.devices.interface import Device
-from nnsched.graph.graph import Graph, Operation
+from nnsched.graph.graph import Graph, Operation, all_graphs
 from nnsched.model.delegate import DelegatedGraph, forms_of
 from nnsched.plan.android import cpu_among
-from nnsched.plan.bodies import all_graphs
 from nnsched.plan.partition import Choice, Choices, Rejection, Step
 
 _PARTITIONS_KEPT = 3

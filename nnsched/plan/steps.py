@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nnsched.devices.interface import Device
-from nnsched.graph.graph import Graph, Operation
+from nnsched.graph.graph import Graph, Operation, bodies_of
 from nnsched.ops.inference import with_shapes
-from nnsched.plan.bodies import bodies_of
 from nnsched.plan.order import Group, group
 from nnsched.plan.partition import Choices, ControlFlow, Partition, Stage, Step
 

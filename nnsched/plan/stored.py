@@ -9,8 +9,7 @@ from pathlib import Path
 
 from nnsched.core.policy import ExecutionPreference
 from nnsched.devices.cache import CacheEntry, fingerprint
-from nnsched.graph.graph import Graph
-from nnsched.plan.bodies import all_graphs, bodies_of
+from nnsched.graph.graph import Graph, all_graphs, bodies_of
 from nnsched.plan.prices import Prices
 from nnsched.plan.steps import Schedule
 from nnsched.plan.support import Survey

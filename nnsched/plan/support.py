@@ -10,9 +10,8 @@ from nnsched.devices.capabilities import Capability
 from nnsched.devices.interface import Device
 from nnsched.devices.levels import beyond_level
 from nnsched.devices.weights import late_weights
-from nnsched.graph.graph import Graph, Operation, Origin
+from nnsched.graph.graph import Graph, Operation, Origin, all_graphs
 from nnsched.model.delegate import offer
-from nnsched.plan.bodies import all_graphs
 
 Answers = Mapping[Operation, str | None]
 """One device's None for yes, or reason for no, on each operation of a graph and its subgraphs."""

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from nnsched.core.policy import ExecutionPreference
 from nnsched.devices.cost.prediction import repeats
 from nnsched.devices.interface import Device, may_hold
-from nnsched.graph.graph import Graph, Operation
-from nnsched.plan.bodies import bodies_of
+from nnsched.graph.graph import Graph, Operation, bodies_of
 from nnsched.plan.partition import Partition, Stage, Step
 from nnsched.plan.prices import Prices, bytes_of
 from nnsched.plan.steps import Cut, Schedule, cut

@@ -1,6 +1,6 @@
 """Keeps a program in the compilation cache, with its packed weights, and moves it to new addresses."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnsched.core.archive import Archive
-from nnsched.graph.graph import Graph
+from nnsched.graph.graph import Graph, all_graphs
 from nnsched.graph.types import Array
 from nnsched.kernels.cpu.context import Context
 from nnsched.kernels.cpu.program import Lowered
@@ -21,7 +21,7 @@ class StoredProgram:
     """`key` must stand for the graph's operations, types and constants."""
 
     def __init__(self, folder: Path, key: object, graph: Graph, context: Context) -> None:
-        graphs = list(_with_subgraphs(graph))
+        graphs = list(all_graphs(graph))
         machine = target.current(), target.private_cache_bytes(), context.threads, context.packing.__name__
         constants = [tensor.value for each in graphs for tensor in each.tensors if tensor.value is not None]
         self._archive = Archive(
@@ -37,13 +37,6 @@ class StoredProgram:
         templates = (template for variant in lowered.variants for template in variant.schedule.templates)
         kernels = [each for template in templates for each in template.code.links.functions]
         self._archive.store((kernels, lowered), {Template: _reduced})
-
-
-def _with_subgraphs(graph: Graph) -> Iterator[Graph]:
-    yield graph
-    for operation in graph.operations:
-        for each in operation.subgraphs:
-            yield from _with_subgraphs(each)
 
 
 def _details(graph: Graph) -> object:
