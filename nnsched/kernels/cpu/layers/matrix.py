@@ -158,9 +158,13 @@ def is_large_and_dense(layer: Layer) -> bool:
 
 
 def _lie_within(weights: Weights, low: int, high: int) -> bool:
-    """Without their zero point."""
-    least, most = (each - weights.type.zero_point for each in _extremes(weights.origins[0]))
-    return low <= least and most <= high
+    """Without their zero point. They are read only if their type leaves that open."""
+    stored, zero = weights.origins[0], weights.type.zero_point
+
+    def holds(least: int, most: int) -> bool:
+        return low <= least - zero and most - zero <= high
+
+    return holds(np.iinfo(stored.dtype).min, np.iinfo(stored.dtype).max) or holds(*_extremes(stored))
 
 
 @once_for_each_array
