@@ -1,6 +1,5 @@
 """Makes a trace: works out each shape in terms of symbols, and folds the arithmetic on shapes."""
 
-from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,6 +21,7 @@ from nnsched.ops.contents import (
     whole_contents,
 )
 from nnsched.ops.inference import FOLDING_GROWTH, SMALL, is_worth_folding
+from nnsched.ops.parameters import deciding_shapes, size_parameters
 from nnsched.ops.reference import run_call
 from nnsched.ops.registry import signature_of
 from nnsched.ops.signature import Call
@@ -186,7 +186,7 @@ class Tracer:
         return Body(stages, outputs)
 
     def _walk(self, graph: Graph, inputs: Sequence[int | None]) -> tuple[int, ...]:
-        scope, wanted = self._scope(graph, inputs), _deciding_shapes(graph)
+        scope, wanted = self._scope(graph, inputs), deciding_shapes(graph)
         for operation in graph.operations:
             self._pause()
             with concerning(operation.origin):
@@ -236,7 +236,7 @@ class Tracer:
         self, graph: Graph, operation: Operation, scope: Mapping[int, int | None], wanted: Container[int]
     ) -> list[int]:
         """Sizes are read as near to their source as may be, so that what is fixed about them stays so."""
-        reads = _size_parameters(operation)
+        reads = size_parameters(operation)
         if operation.outputs[0] in wanted and follows_sizes(operation.kind):
             operands = [own for index in operation.reads if (own := scope[index]) is not None]
             if all(may_hold_sizes(self._type(own)) for own in operands):
@@ -458,18 +458,6 @@ def has_sizes(attrs: Any, types: Sequence[TensorType | None]) -> bool:
     return any(type(each) is Size or (type(each) is tuple and has_sizes(each, ())) for each in attrs)
 
 
-def fixed_parameters(graph: Graph) -> set[int]:
-    """The tensors that give attributes which cannot be symbols, so that a trace needs their values."""
-    tensors = {index for operation in graph.operations for index in operation.parameters}
-    as_sizes = Counter(index for operation in graph.operations for index in _size_parameters(operation))
-    in_all = Counter(index for operation in graph.operations for index in operation.parameters)
-    return {
-        each
-        for each in tensors
-        if as_sizes[each] < in_all[each] or not may_hold_sizes(graph.tensors[each].type)
-    }
-
-
 def _symbols_since(first: int, types: Sequence[TensorType]) -> Extents:
     """The extents that are symbols of this number or a later one."""
     return tuple(n for type_ in types for n in type_.extents if max(symbols_of(n), default=-1) >= first)
@@ -482,23 +470,6 @@ def _present(scope: Mapping[int, int | None], indices: Sequence[int]) -> tuple[i
 def _require_single(condition: TensorType) -> None:
     if not is_known(condition.shape) or condition.size != 1:
         raise BadDataError(f"the condition must be one boolean, not {condition}")
-
-
-def _size_parameters(operation: Operation) -> list[int]:
-    names = signature_of(operation.kind).size_attrs
-    return [
-        each.index for name, each in operation.attrs.items() if name in names and isinstance(each, FromTensor)
-    ]
-
-
-def _deciding_shapes(graph: Graph) -> set[int]:
-    """The tensors whose elements become sizes, directly or through arithmetic that can be followed."""
-    wanted: set[int] = set()
-    for operation in reversed(graph.operations):
-        wanted.update(_size_parameters(operation) if operation.parameters else ())
-        if not wanted.isdisjoint(operation.outputs) and follows_sizes(operation.kind):
-            wanted.update(operation.reads)
-    return wanted
 
 
 def _with_appended_rows(body: Graph) -> tuple[Graph, set[int]]:

@@ -22,11 +22,12 @@ from nnsched.kernels.lowering.constants import Constant
 from nnsched.kernels.simd.kernel import compiling_in_parallel
 from nnsched.model.optimize.passes import recognized
 from nnsched.ops.inference import fold_constants, with_shapes
+from nnsched.ops.parameters import fixed_parameters
 from nnsched.ops.patterns import Matcher, Pattern, Sample, ShapeHistory
 from nnsched.ops.reference import run_graph
 from nnsched.ops.signature import Environment
 from nnsched.ops.trace import Place, Readings
-from nnsched.ops.tracing import SWITCH, Tracer, fixed_parameters, sizes_in
+from nnsched.ops.tracing import SWITCH, Tracer, sizes_in
 
 _BYTES_PER_TENSOR, _BYTES_PER_ATOM, _BYTES_PER_BINDING = 500, 4000, 64 << 10
 """Rough sizes of the Python objects. The last is generous, which keeps the bindings few."""
